@@ -1,0 +1,1 @@
+//! The behaviour of the varek binary, written once and run on every backend.

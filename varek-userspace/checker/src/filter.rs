@@ -1,0 +1,1 @@
+//! Checking a seccomp program against what it is meant to do.

@@ -1,0 +1,1 @@
+//! The signed verdict stream: writing, redaction, audit and exports.

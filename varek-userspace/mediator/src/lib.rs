@@ -1,0 +1,1 @@
+//! Resolves, decides and performs the calls that the kernel's table does not settle.

@@ -1,0 +1,5 @@
+//! The policy language: syntax, diagnostics and layers.
+
+mod model;
+
+pub use model::*;

@@ -1,0 +1,1 @@
+//! A run's namespaces, init, mounts and seccomp filter.

@@ -1,0 +1,1 @@
+//! Compiles rules into tables, places calls, and analyses policies.

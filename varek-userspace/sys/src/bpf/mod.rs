@@ -1,0 +1,1 @@
+//! BPF maps and rings, held by descriptor.

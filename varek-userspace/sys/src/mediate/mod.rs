@@ -1,0 +1,1 @@
+//! Receiving a confined process's calls, and acting for it.

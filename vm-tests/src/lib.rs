@@ -1,0 +1,1 @@
+//! What only a virtual machine can test.
