@@ -1,1 +1,38 @@
-fn main() {}
+//! Development tasks: `cargo xtask --help`.
+
+mod cache;
+mod ebpf;
+mod tools;
+mod vm;
+mod workspace;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Kept apart from the statuses of the commands that tasks run.
+const OWN_FAILURE: u8 = 125;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about = "Development tasks")]
+enum Task {
+    /// Run a command as root in a VM that sees the host's files read-only
+    Vm(vm::Args),
+    /// Build the BPF programs into the object that the daemon embeds
+    BuildEbpf(ebpf::Args),
+}
+
+fn main() -> ExitCode {
+    let result = if ebpf::called_as_rustc() {
+        ebpf::wrap_rustc()
+    } else {
+        match Task::parse() {
+            Task::Vm(args) => vm::main(args),
+            Task::BuildEbpf(args) => ebpf::main(&args),
+        }
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        eprintln!("xtask: {error:#}");
+        OWN_FAILURE
+    }))
+}

@@ -1,0 +1,53 @@
+//! Finding and running other programs.
+
+use std::env;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitStatus, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+pub fn find(program: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    // Debian leaves the sbin folders off an ordinary user's PATH.
+    let folders = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    folders.map(|folder| folder.join(program)).find(|file| file.is_file())
+}
+
+/// A command for `program`, or an error that names the Debian package to install.
+pub fn require(program: &str, package: &str) -> Result<Command> {
+    let found = find(program);
+    found.map(Command::new).with_context(|| format!("`{program}` is missing: sudo apt-get install {package}"))
+}
+
+/// The status as a shell would report it.
+pub fn shell_status(status: ExitStatus) -> u8 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
+}
+
+/// Running a command that is expected to succeed.
+pub trait Run {
+    fn run(&mut self) -> Result<()>;
+    /// Returns standard output.
+    fn read(&mut self) -> Result<String>;
+}
+
+impl Run for Command {
+    fn run(&mut self) -> Result<()> {
+        let status = self.status().with_context(|| format!("cannot start {}", describe(self)))?;
+        ensure!(status.success(), "{} failed ({status})", describe(self));
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<String> {
+        self.stderr(Stdio::inherit());
+        let output = self.output().with_context(|| format!("cannot start {}", describe(self)))?;
+        ensure!(output.status.success(), "{} failed ({})", describe(self), output.status);
+        Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+    }
+}
+
+fn describe(command: &Command) -> String {
+    let words = [command.get_program()].into_iter().chain(command.get_args());
+    format!("`{}`", words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "))
+}

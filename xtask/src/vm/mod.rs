@@ -1,0 +1,108 @@
+//! `cargo xtask vm`: one command in one fresh guest.
+
+mod job;
+mod kernel;
+mod qemu;
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, bail};
+
+pub use self::kernel::Series;
+use crate::{cache, workspace};
+
+const POLL: Duration = Duration::from_millis(20);
+const CONSOLE_LINES: usize = 100;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    machine: Machine,
+    /// Use the release `varek` as it is, if there is one
+    #[arg(long)]
+    no_build: bool,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Args, Clone)]
+pub struct Machine {
+    #[arg(long, default_value = "6.1")]
+    pub kernel: Series,
+    /// Make a guest nanosecond one instruction, so that timings repeat
+    #[arg(long)]
+    pub icount: bool,
+    /// Number of CPUs
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    pub smp: u32,
+    #[arg(long, value_name = "MB", default_value_t = 2048)]
+    pub memory: u32,
+    /// More kernel arguments
+    #[arg(long, value_name = "KERNEL_ARGS", default_value = "", hide_default_value = true)]
+    pub append: String,
+    /// Give up after this many of the host's seconds
+    #[arg(long, value_name = "S", default_value_t = 1800)]
+    pub timeout: u64,
+}
+
+/// What a guest runs.
+pub struct Job {
+    pub command: Vec<OsString>,
+    pub folder: PathBuf,
+    /// Beyond what every guest gets.
+    pub env: Vec<(OsString, OsString)>,
+}
+
+pub fn main(args: Args) -> Result<u8> {
+    if !args.no_build {
+        workspace::build_release_varek()?;
+    }
+    let job = Job { command: args.command, folder: env::current_dir()?, env: Vec::new() };
+    args.machine.run(&job, &mut io::stdout(), &mut io::stderr())
+}
+
+impl Machine {
+    /// Streams the job's output and returns its exit status.
+    pub fn run(&self, job: &Job, stdout: &mut dyn Write, stderr: &mut dyn Write) -> Result<u8> {
+        let share = tempfile::Builder::new().prefix("job-").tempdir_in(cache::root()?)?;
+        let share = share.path();
+        job.write(share, self.kernel)?;
+        let (mut guest_out, mut guest_err) = (follow(&share.join("stdout"))?, follow(&share.join("stderr"))?);
+        let mut qemu = qemu::start(self, share)?;
+        let started = Instant::now();
+        loop {
+            // In this order, so that nothing the guest wrote before it ended is missed.
+            let ended = qemu.ended()?;
+            let status = fs::read_to_string(share.join("status")).ok();
+            io::copy(&mut guest_out, stdout).and_then(|_| stdout.flush())?;
+            io::copy(&mut guest_err, stderr).and_then(|_| stderr.flush())?;
+            if let Some(status) = status.as_deref().and_then(|status| status.strip_suffix('\n')) {
+                return status.parse().with_context(|| format!("the guest's status is {status:?}"));
+            }
+            if ended {
+                bail!("the guest stopped before the command did. Its console:\n{}", console(share));
+            }
+            if started.elapsed().as_secs() >= self.timeout {
+                bail!("no result after {} s (see --timeout). The console:\n{}", self.timeout, console(share));
+            }
+            thread::sleep(POLL);
+        }
+    }
+}
+
+fn follow(path: &Path) -> io::Result<File> {
+    File::create(path)?;
+    File::open(path)
+}
+
+fn console(share: &Path) -> String {
+    let text = fs::read(share.join("console")).unwrap_or_default();
+    let text = String::from_utf8_lossy(&text);
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(CONSOLE_LINES)..].join("\n")
+}
