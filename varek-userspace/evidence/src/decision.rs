@@ -1,0 +1,118 @@
+//! One decided call, as the mediator and the warden hand it to the stream.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use nix::errno::Errno;
+use varek_checker::Certificate;
+use varek_common::Action;
+use varek_policy::{Question, RuleId, Verdict};
+
+use crate::Reason;
+
+/// Who decided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Via {
+    Kernel,
+    Mediator,
+}
+
+impl Via {
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Kernel => "kernel",
+            Self::Mediator => "mediator",
+        }
+    }
+}
+
+/// Build one with [`Decision::new`] and set the rest with struct update syntax.
+///
+/// When a dry run lets a refusal through, `verdict`, `reason` and `rule` are the shadow layers', `allowed` is true,
+/// `enforced` is false, and `certificate` is for the enforced layers.
+#[derive(Clone, Copy, Debug)]
+pub struct Decision<'a> {
+    /// Unix time. Zero stands for the moment at which the stream takes the record.
+    pub time_ns: u64,
+    /// The caller, as the host numbers it.
+    pub pid: u32,
+    pub action: Action,
+    /// The object as asked for.
+    pub target: &'a [u8],
+    /// The object as decided: a path, `a.b.c.d:PORT`, `[v6]:PORT` or `unix:/path`.
+    pub resolved: &'a [u8],
+    /// The word under which an open or a change was decided.
+    pub flags: u32,
+    /// A launch's arguments, the zeroth included.
+    pub argv: &'a [Vec<u8>],
+    /// Whether this is the run's first launch.
+    pub first: bool,
+    pub verdict: Verdict,
+    /// Whether the call was let through.
+    pub allowed: bool,
+    pub enforced: bool,
+    pub reason: Reason,
+    pub rule: Option<RuleId>,
+    /// Answers [`Decision::question`]. Every allowed call needs one, unless its reason is exempt.
+    pub certificate: Option<&'a Certificate>,
+    pub via: Via,
+    /// What the caller got: 0 for success.
+    pub errno: i32,
+    pub latency_us: u32,
+}
+
+impl<'a> Decision<'a> {
+    /// A mediator's enforced decision, with the outcome and reason that usually follow from the verdict.
+    pub fn new(action: Action, resolved: &'a [u8], flags: u32, verdict: Verdict) -> Self {
+        let allowed = verdict == Verdict::Satisfied;
+        Self {
+            time_ns: 0,
+            pid: 0,
+            action,
+            target: resolved,
+            resolved,
+            flags,
+            argv: &[],
+            first: false,
+            verdict,
+            allowed,
+            enforced: true,
+            reason: Reason::usual(action, verdict, resolved, flags),
+            rule: None,
+            certificate: None,
+            via: Via::Mediator,
+            errno: if allowed { 0 } else { Errno::EACCES as i32 },
+            latency_us: 0,
+        }
+    }
+
+    /// What the audit will ask the checker about this record. `None` for a malformed address.
+    pub fn question(&self) -> Option<Question<'a>> {
+        question(self.action, self.resolved, self.flags, self.argv, self.first)
+    }
+}
+
+pub(crate) fn question<'a>(
+    action: Action,
+    path: &'a [u8],
+    flags: u32,
+    argv: &'a [Vec<u8>],
+    first: bool,
+) -> Option<Question<'a>> {
+    let address = || str::from_utf8(path).ok()?.parse().ok();
+    Some(match (action, path.strip_prefix(b"unix:")) {
+        (Action::Exec, _) => Question::Exec { path, argv, first },
+        (Action::Map, _) => Question::Map { path },
+        (Action::Connect | Action::Send, Some(path)) => Question::Unix { path },
+        (Action::Connect | Action::Send, None) => Question::Connect(address()?),
+        (Action::Bind, Some(path)) => Question::Open { path, flags: varek_common::flags::MAKE },
+        (Action::Bind, None) => Question::Listen(address()?),
+        // `access` asking for write permission is decided as an open.
+        _ if action.is_lookup() && flags == 0 => Question::Lookup { path },
+        _ => Question::Open { path, flags },
+    })
+}
+
+/// Unix time, as records spell it.
+pub fn now_ns() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
+}

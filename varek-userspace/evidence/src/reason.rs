@@ -1,0 +1,122 @@
+//! Why a call was allowed or refused: a record's `rule` word.
+
+use varek_common::{Action, MAX_PATH, flags};
+use varek_policy::Verdict;
+
+/// What a reason claims, and so what the audit demands of a record that gives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ground {
+    Refused,
+    /// The rules allow the call; the record carries a certificate.
+    Certified,
+    /// No rule is needed. The audit checks that the record fits the exemption.
+    Exempt,
+}
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $variant:ident => $name:literal, $ground:ident;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Reason {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Reason {
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+
+            pub fn from_name(name: &str) -> Option<Self> {
+                match name {
+                    $($name => Some(Self::$variant),)*
+                    _ => None,
+                }
+            }
+
+            pub const fn ground(self) -> Ground {
+                match self {
+                    $(Self::$variant => Ground::$ground,)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    /// A deny rule holds.
+    PolicyMatch => "policy_match", Refused;
+    /// No rule holds.
+    DefaultDenyUnknown => "default_deny_unknown", Refused;
+    FragmentEscapeFlags => "fragment_escape_flags", Refused;
+    FragmentEscapeLength => "fragment_escape_length", Refused;
+    CertificateRefused => "certificate_refused", Refused;
+    /// The keystone, or another object that no policy can open.
+    ProtectedObject => "protected_object", Refused;
+    ResolutionFailed => "resolution_failed", Refused;
+    Revoked => "revoked", Refused;
+    /// A change to a file with hard links that the run did not make.
+    ForeignHardLink => "foreign_hard_link", Refused;
+    /// The new name would give the object rights that it lacked.
+    RightsGained => "rights_gained", Refused;
+    /// The rules differ beneath a folder's two names. The caller gets `EXDEV` and copies.
+    FolderRulesDiffer => "folder_rules_differ", Refused;
+    /// A symbolic link at this name would lead round the rules beneath it.
+    SymlinkRulesDiffer => "symlink_rules_differ", Refused;
+    /// The kernel launched something other than what was decided, and the process was killed.
+    LaunchMismatch => "launch_mismatch", Refused;
+    /// A launch or executable mapping of an object with no path.
+    NamelessLaunch => "nameless_launch", Refused;
+    /// A hook met a call that only the mediator can decide, without its grant.
+    NoGrant => "no_grant", Refused;
+    /// There was no room to record the call.
+    RingFull => "ring_full", Refused;
+    /// A form of call that is always refused, such as a source route.
+    UnsupportedCall => "unsupported_call", Refused;
+
+    /// A hook found the call in the checked table.
+    KernelTableAllow => "kernel_table_allow", Certified;
+    ResolvedFdInjection => "resolved_fd_injection", Certified;
+    AllowedOpenFailed => "allowed_open_failed", Certified;
+    OpenNotFound => "open_not_found", Certified;
+    MetadataAnswered => "metadata_answered", Certified;
+    MetadataNotFound => "metadata_not_found", Certified;
+    ChangeDone => "change_done", Certified;
+    ExecAllowed => "exec_allowed", Certified;
+    MapAllowed => "map_allowed", Certified;
+    DialedFdInjection => "dialed_fd_injection", Certified;
+    DialFailed => "dial_failed", Certified;
+    SendAllowed => "send_allowed", Certified;
+    BindAllowed => "bind_allowed", Certified;
+
+    /// The run's first launch. The audit still checks that no layer refuses it.
+    BootstrapExecAllow => "bootstrap_exec_allow", Exempt;
+    /// An object that the run's start lists as inherited, used with no more access than it came with.
+    InheritedDescriptor => "inherited_descriptor", Exempt;
+    /// A pipe, socket, memfd or deleted file. `resolved` must not start with `/`.
+    NamelessObject => "nameless_object", Exempt;
+    /// One of the run's own sockets: a Unix one, or a local address in its private network.
+    OwnSocket => "own_socket", Exempt;
+}
+
+impl Reason {
+    /// The reason when the mediator follows the rules and nothing else intervenes.
+    pub fn usual(action: Action, verdict: Verdict, resolved: &[u8], word: u32) -> Self {
+        match verdict {
+            Verdict::Unsatisfied => Self::PolicyMatch,
+            Verdict::Unknown if resolved.len() > MAX_PATH => Self::FragmentEscapeLength,
+            Verdict::Unknown if !flags::decidable(word) => Self::FragmentEscapeFlags,
+            Verdict::Unknown => Self::DefaultDenyUnknown,
+            Verdict::Satisfied => match action {
+                Action::Open => Self::ResolvedFdInjection,
+                Action::Exec => Self::ExecAllowed,
+                Action::Map => Self::MapAllowed,
+                Action::Connect => Self::DialedFdInjection,
+                Action::Send => Self::SendAllowed,
+                Action::Bind => Self::BindAllowed,
+                _ if action.is_lookup() => Self::MetadataAnswered,
+                _ => Self::ChangeDone,
+            },
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Removes secrets from an agent's text. Everything written or shown passes through [`redact`].
+
+mod encoded;
+mod named;
+mod shapes;
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+/// What stands where a secret stood.
+pub const MARK: &str = "[REDACTED]";
+
+/// Borrows when there is nothing to remove, and then allocates nothing.
+pub fn redact(text: &[u8]) -> Cow<'_, [u8]> {
+    let mut secrets = Vec::new();
+    find_plain(text, &mut secrets);
+    encoded::find(text, &mut secrets);
+    without(text, secrets)
+}
+
+/// Also removes the argument after an option such as `--password`.
+pub fn redact_argv(argv: &[Vec<u8>]) -> impl Iterator<Item = Cow<'_, [u8]>> {
+    argv.iter().enumerate().map(|(index, argument)| {
+        match argv[..index].last().and_then(|option| named::option_value(option, argument)) {
+            Some(secret) => Cow::Owned(redact(&without(argument, vec![secret])).into_owned()),
+            None => redact(argument),
+        }
+    })
+}
+
+pub(crate) fn redact_str(text: &str) -> Cow<'_, str> {
+    match redact(text.as_bytes()) {
+        Cow::Borrowed(_) => Cow::Borrowed(text),
+        Cow::Owned(bytes) => Cow::Owned(String::from_utf8_lossy(&bytes).into_owned()),
+    }
+}
+
+fn find_plain(text: &[u8], secrets: &mut Vec<Range<usize>>) {
+    shapes::find(text, secrets);
+    named::find(text, secrets);
+}
+
+fn without(text: &[u8], mut secrets: Vec<Range<usize>>) -> Cow<'_, [u8]> {
+    if secrets.is_empty() {
+        return Cow::Borrowed(text);
+    }
+    secrets.sort_by_key(|secret| secret.start);
+    let (mut kept, mut done) = (Vec::with_capacity(text.len()), 0);
+    for secret in secrets {
+        if secret.start > done || done == 0 {
+            kept.extend_from_slice(&text[done..secret.start]);
+            kept.extend_from_slice(MARK.as_bytes());
+        }
+        done = done.max(secret.end);
+    }
+    kept.extend_from_slice(&text[done..]);
+    Cow::Owned(kept)
+}
+
+/// How many leading bytes pass the test.
+fn span(text: &[u8], test: impl Fn(u8) -> bool) -> usize {
+    text.iter().take_while(|&&byte| test(byte)).count()
+}
