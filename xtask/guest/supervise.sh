@@ -16,6 +16,7 @@ run() {
 
 until read -r status <&4; do :; done
 # A process left behind may hold the pipes open for ever.
+# shellcheck disable=SC3045 # busybox has -t
 read -r -t 2 _ <&5
 echo "$status" >"$job/status"
 exec sleep 1000

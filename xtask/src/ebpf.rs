@@ -90,15 +90,18 @@ fn cargo(subcommand: &str, features: &str) -> Result<Command> {
     let cargo_home =
         cargo_home.or_else(|| Some(env::home_dir()?.join(".cargo"))).context("HOME is not set")?;
     let remap = |from: &Path, to: &str| format!("--remap-path-prefix={}={to}", from.display());
-    let flags = [
+    let mut flags = vec![
         "-Cdebuginfo=2".to_owned(),
         "-Clink-arg=--btf".to_owned(),
         "-Ctarget-cpu=v3".to_owned(),
         // Still leads to our sources from the crate's folder, so the verifier's log can quote them.
         remap(workspace::root(), ".."),
-        remap(&cargo_home, "/cargo"),
         remap(&library, "/rust/library"),
     ];
+    // A mirror's folder has another name, which must not show either.
+    for registry in fs::read_dir(cargo_home.join("registry/src")).into_iter().flatten() {
+        flags.push(remap(&registry?.path(), "/crates"));
+    }
     let mut cargo = workspace::cargo();
     cargo
         .current_dir(crate_folder())

@@ -2,6 +2,8 @@
 
 mod cache;
 mod ebpf;
+mod run;
+mod test;
 mod tools;
 mod vm;
 mod workspace;
@@ -16,6 +18,10 @@ const OWN_FAILURE: u8 = 125;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about = "Development tasks")]
 enum Task {
+    /// Run a command under VAREK, or with none, a short demonstration
+    Run(run::Args),
+    /// Run every test, on this host and in both VMs
+    Test(test::Args),
     /// Run a command as root in a VM that sees the host's files read-only
     Vm(vm::Args),
     /// Build the BPF programs into the object that the daemon embeds
@@ -27,6 +33,8 @@ fn main() -> ExitCode {
         ebpf::wrap_rustc()
     } else {
         match Task::parse() {
+            Task::Run(args) => run::main(&args),
+            Task::Test(args) => test::main(&args),
             Task::Vm(args) => vm::main(args),
             Task::BuildEbpf(args) => ebpf::main(&args),
         }

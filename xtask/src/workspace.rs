@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
+use tempfile::TempDir;
 
 use crate::tools::Run;
 
@@ -32,6 +33,11 @@ pub fn cargo() -> Command {
         }
     }
     cargo
+}
+
+/// Not under /tmp, which a run has to itself.
+pub fn scratch(purpose: &str) -> Result<TempDir> {
+    Ok(tempfile::Builder::new().prefix(&format!("varek-{purpose}-")).tempdir_in("/var/tmp")?)
 }
 
 pub fn release_varek() -> PathBuf {

@@ -38,6 +38,11 @@ pub enum Series {
 }
 
 impl Series {
+    /// The one asked for, or else all.
+    pub fn chosen(only: Option<Self>) -> Vec<Self> {
+        only.map_or(vec![Self::Linux6_1, Self::Linux6_12], |series| vec![series])
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Linux6_1 => "6.1",

@@ -16,7 +16,11 @@ use anyhow::{Context, Result, bail};
 pub use self::kernel::Series;
 use crate::{cache, workspace};
 
+pub const GUEST_VAREK: &str = "/run/vm/bin/varek";
+
 const POLL: Duration = Duration::from_millis(20);
+const MEMORY_MB: u32 = 2048;
+const TIMEOUT_S: u64 = 1800;
 const CONSOLE_LINES: usize = 100;
 
 #[derive(clap::Args)]
@@ -40,13 +44,13 @@ pub struct Machine {
     /// Number of CPUs
     #[arg(long, value_name = "N", default_value_t = 1)]
     pub smp: u32,
-    #[arg(long, value_name = "MB", default_value_t = 2048)]
+    #[arg(long, value_name = "MB", default_value_t = MEMORY_MB)]
     pub memory: u32,
     /// More kernel arguments
     #[arg(long, value_name = "KERNEL_ARGS", default_value = "", hide_default_value = true)]
     pub append: String,
     /// Give up after this many of the host's seconds
-    #[arg(long, value_name = "S", default_value_t = 1800)]
+    #[arg(long, value_name = "S", default_value_t = TIMEOUT_S)]
     pub timeout: u64,
 }
 
@@ -67,6 +71,10 @@ pub fn main(args: Args) -> Result<u8> {
 }
 
 impl Machine {
+    pub fn new(kernel: Series) -> Self {
+        Self { kernel, icount: false, smp: 1, memory: MEMORY_MB, append: String::new(), timeout: TIMEOUT_S }
+    }
+
     /// Streams the job's output and returns its exit status.
     pub fn run(&self, job: &Job, stdout: &mut dyn Write, stderr: &mut dyn Write) -> Result<u8> {
         let share = tempfile::Builder::new().prefix("job-").tempdir_in(cache::root()?)?;

@@ -1,0 +1,200 @@
+//! `cargo xtask test`.
+
+mod report;
+mod suites;
+
+use std::ffi::OsString;
+use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs, io, thread};
+
+use anyhow::Result;
+
+use self::report::{Outcome, Stage, Tally};
+use self::suites::{BEHAVIOUR, Executable, VM_ONLY};
+use crate::vm::{Job, Machine, Series};
+use crate::{cache, ebpf, workspace};
+
+const NOBODY: u32 = 65534;
+const EMULATION_SLOWDOWN: &str = "20";
+const FULL_TIMEOUT_S: u64 = 4 * 3600;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Use the full counts in races and property tests, and two CPUs in each VM
+    #[arg(long)]
+    full: bool,
+    #[arg(long, conflicts_with_all = ["vm_only", "kernel"])]
+    host_only: bool,
+    #[arg(long)]
+    vm_only: bool,
+    /// Boot this kernel only
+    #[arg(long)]
+    kernel: Option<Series>,
+    /// Run only the tests and acceptance cases whose names contain this
+    #[arg(default_value = "", hide_default_value = true)]
+    filter: String,
+}
+
+pub fn main(args: &Args) -> Result<u8> {
+    let varek = workspace::build_release_varek()?;
+    let selection = if args.vm_only { &["-pvarek-tests", "-pvarek-vm-tests"][..] } else { &["--workspace"] };
+    let built = suites::build(selection)?;
+    let mut outcomes = Vec::new();
+    if !args.vm_only {
+        outcomes.push(args.on_host(&varek));
+        if fs::metadata("/proc/self")?.uid() == 0 {
+            outcomes.push(args.without_root(&varek, &built)?);
+        }
+        outcomes.extend(args.cases_on_host(&varek)?);
+    }
+    if !args.host_only {
+        outcomes.extend(args.in_vms(&built)?);
+    }
+    Ok(summarise(&outcomes))
+}
+
+fn summarise(outcomes: &[Outcome]) -> u8 {
+    println!();
+    for Outcome { label, tally, seconds, failures } in outcomes {
+        println!("[{label}] {tally} in {seconds} s");
+        for failure in failures {
+            println!("    failed: {failure}");
+        }
+    }
+    let total: Tally = outcomes.iter().map(|outcome| outcome.tally).sum();
+    let nothing_ran = total == Tally::default();
+    if nothing_ran {
+        println!("no test matches the filter");
+    }
+    println!("{total}");
+    u8::from(total.failed > 0 || nothing_ran)
+}
+
+fn command(words: &[OsString]) -> Command {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    command
+}
+
+impl Args {
+    fn env(&self, varek: &Path, backends: &str) -> Vec<(OsString, OsString)> {
+        let mut env =
+            vec![("VAREK_BIN".into(), varek.into()), ("VAREK_TEST_BACKENDS".into(), backends.into())];
+        env.extend(self.full.then(|| ("VAREK_TEST_FULL".into(), "1".into())));
+        env
+    }
+
+    fn on_host(&self, varek: &Path) -> Outcome {
+        let mut cargo = workspace::cargo();
+        cargo
+            .args(["test", "--workspace", "--no-fail-fast", "--", &self.filter])
+            .envs(self.env(varek, "notify"));
+        // Where `.ci/run` leaves the validators.
+        let python = cache::root().map(|cache| cache.join("python/bin/python"));
+        if let (None, Ok(python)) = (env::var_os("VAREK_TEST_PYTHON"), python)
+            && python.exists()
+        {
+            cargo.env("VAREK_TEST_PYTHON", python);
+        }
+        Stage::new("host").run(cargo)
+    }
+
+    /// The checkout may lie where only root can read, so this runs copies, laid out as in the target folder.
+    fn without_root(&self, varek: &Path, built: &[Executable]) -> Result<Outcome> {
+        let home = workspace::scratch("home")?;
+        let programs = workspace::scratch("programs")?;
+        chown(&home, Some(NOBODY), Some(NOBODY))?;
+        chown(&programs, Some(NOBODY), Some(NOBODY))?;
+        let copy = |original: &Path| -> Result<PathBuf> {
+            let copy = programs.path().join(original.strip_prefix(workspace::target())?);
+            fs::create_dir_all(copy.with_file_name(""))?;
+            fs::copy(original, &copy)?;
+            Ok(copy)
+        };
+        let mut tests = Vec::new();
+        for executable in built.iter().filter(|executable| executable.belongs_to(BEHAVIOUR)) {
+            let copy = copy(&executable.path)?;
+            tests.extend(executable.is_test.then_some(copy));
+        }
+        let mut suite = command(&suites::command(tests, &self.filter)?);
+        suite.uid(NOBODY).gid(NOBODY).current_dir(&home).env_clear().envs(self.env(&copy(varek)?, "notify"));
+        suite.env("HOME", home.path()).env("PATH", "/usr/local/bin:/usr/bin:/bin").env("LANG", "C.UTF-8");
+        Ok(Stage::new("host, no root").run(suite))
+    }
+
+    fn cases_on_host(&self, varek: &Path) -> Result<Option<Outcome>> {
+        let stage = Stage::new("host, cases");
+        if !cases_folder().exists() {
+            return Ok(Some(stage.skip(&format!("there is no {}", cases_folder().display()))));
+        }
+        let Some(words) = self.cases(varek, "notify") else { return Ok(None) };
+        let state = workspace::scratch("state")?;
+        let mut cases = command(&words);
+        cases.env("VAREK_STATE_DIR", state.path());
+        Ok(Some(stage.run(cases)))
+    }
+
+    /// The command line for the acceptance cases, if any match the filter.
+    fn cases(&self, varek: &Path, backend: &str) -> Option<Vec<OsString>> {
+        let mut names = Vec::new();
+        for kind in ["work", "guard"] {
+            let files = fs::read_dir(cases_folder().join(kind)).into_iter().flatten().flatten();
+            names.extend(files.map(|file| format!("{kind}/{}", file.file_name().display())));
+        }
+        names.retain(|name| name.ends_with(".sh") && name.contains(&self.filter));
+        names.sort();
+        if names.is_empty() {
+            return None;
+        }
+        let mut words = vec!["bash".into(), cases_folder().join("run").into()];
+        words.extend(names.into_iter().map(OsString::from));
+        words.extend(["--".into(), varek.into()]);
+        words.extend(["run", "--backend", backend, "--"].map(OsString::from));
+        Some(words)
+    }
+
+    fn in_vms(&self, built: &[Executable]) -> Result<Vec<Outcome>> {
+        let varek = Path::new(crate::vm::GUEST_VAREK);
+        let mut env = self.env(varek, "bpf,notify");
+        env.push(("VAREK_DEBUG_OBJECT".into(), ebpf::build_debug()?.into()));
+        env.push(("CASE_TIMEOUT_SCALE".into(), EMULATION_SLOWDOWN.into()));
+        let tests =
+            built.iter().filter(|it| it.is_test && (it.belongs_to(BEHAVIOUR) || it.belongs_to(VM_ONLY)));
+        let suite = suites::command(tests.map(|test| test.path.clone()), &self.filter)?;
+
+        let mut cases = self.cases(varek, "bpf");
+        let mut guests = Vec::new();
+        for series in Series::chosen(self.kernel).into_iter().rev() {
+            let command = cases.take().map_or_else(|| suite.clone(), |cases| one_then_other(&suite, &cases));
+            let job = Job { command, folder: workspace::root().join(BEHAVIOUR), env: env.clone() };
+            let usual = Machine::new(series);
+            guests.push((
+                if self.full { Machine { smp: 2, timeout: FULL_TIMEOUT_S, ..usual } } else { usual },
+                job,
+            ));
+        }
+        let boot = |(machine, job): &(Machine, Job)| {
+            let mut stage = Stage::new(machine.kernel.name());
+            let status = machine.run(job, &mut stage, &mut io::stderr());
+            stage.finish(status)
+        };
+        Ok(thread::scope(|scope| {
+            let threads: Vec<_> = guests.iter().map(|guest| scope.spawn(|| boot(guest))).collect();
+            threads.into_iter().map(|thread| thread.join().expect("a stage does not panic")).collect()
+        }))
+    }
+}
+
+fn cases_folder() -> PathBuf {
+    workspace::shared().join("cases")
+}
+
+/// One command line that runs both, and fails if either does.
+fn one_then_other(first: &[OsString], second: &[OsString]) -> Vec<OsString> {
+    let count = first.len();
+    let script = format!(r#""${{@:1:{count}}}"; first=$?; shift {count}; "$@" && exit $first"#);
+    [&["bash".into(), "-c".into(), script.into(), "bash".into()], first, second].concat()
+}
