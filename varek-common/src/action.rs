@@ -60,4 +60,9 @@ impl Action {
             Self::Stat | Self::Readlink | Self::Access | Self::Statfs | Self::Watch | Self::ReadXattr
         )
     }
+
+    /// Whether the call can change what every hard link to the object shares.
+    pub const fn changes_inode(self) -> bool {
+        matches!(self, Self::Open | Self::Truncate | Self::Chmod | Self::Chown | Self::Utime | Self::WriteXattr)
+    }
 }

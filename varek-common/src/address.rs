@@ -21,6 +21,12 @@ impl Endpoint {
         Self { address: [0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, a, b, c, d], port }
     }
 
+    /// Whether the address is `0.0.0.0` or `::`.
+    #[inline(always)]
+    pub fn is_unspecified(&self) -> bool {
+        matches!(u128::from_be_bytes(self.address), 0 | MAPPED_V4)
+    }
+
     /// Where a packet for this endpoint really goes: the kernel takes `0.0.0.0` and `::` for loopback.
     #[inline(always)]
     pub fn as_destination(self) -> Self {

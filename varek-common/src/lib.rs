@@ -3,7 +3,10 @@
 
 mod action;
 pub mod address;
+pub mod event;
 pub mod flags;
+pub mod kernel;
+pub mod run;
 pub mod table;
 
 pub use action::Action;

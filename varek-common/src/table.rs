@@ -15,6 +15,8 @@ pub const VERSION: u32 = 1;
 
 /// The kernel holds a table in pieces of this many cells; the last is padded with zeros.
 pub const CHUNK_CELLS: usize = 1 << 14;
+/// No table is larger.
+pub const MAX_CELLS: usize = 1 << 27;
 /// How many different flag bits a table's rules may test.
 pub const MAX_FLAG_BITS: u32 = 12;
 /// How many classes of flag word a table may tell apart.

@@ -1,0 +1,115 @@
+//! The records that the hooks put in a run's ring.
+//!
+//! A folder's path is sent once, as a [`PlaceRecord`]. A [`DecisionRecord`] then carries its number and a last name.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The first byte of a record.
+pub const DECISION: u8 = 1;
+pub const PLACE: u8 = 2;
+
+/// A last name longer than this is sent as a place of its own.
+pub const SHORT_NAME: usize = 48;
+
+/// Places are numbered modulo this.
+pub const PLACE_NUMBERS: u32 = 1 << 24;
+/// A record never refers further back than this many places, so the reader can forget older ones.
+pub const PLACE_WINDOW: u32 = 1 << 15;
+/// In place of a number: the root folder, `/`.
+pub const ROOT: u32 = u32::MAX;
+/// In place of a number: the name is the 16 bytes of an address, and the flags are its port.
+pub const ADDRESS: u32 = u32::MAX - 1;
+/// In place of a number: the object has no path in the run.
+pub const NOWHERE: u32 = u32::MAX - 2;
+
+/// Followed by `len` bytes of text. The place's path is that of `base`, then the text.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct PlaceRecord {
+    pub kind: u8,
+    pub unused: u8,
+    pub len: u16,
+    pub number: u32,
+    pub base: u32,
+    pub padding: u32,
+}
+
+/// The object's path is that of `place`, then the name.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct DecisionRecord {
+    pub kind: u8,
+    /// An [`Action`](crate::Action).
+    pub action: u8,
+    /// An [`Outcome`].
+    pub outcome: u8,
+    pub name_len: u8,
+    pub place: u32,
+    pub pid: u32,
+    pub flags: u32,
+    /// `CLOCK_MONOTONIC`.
+    pub time_ns: u64,
+    /// The [`Ticket`](crate::run::Ticket) that names the table which decided.
+    pub ticket: u64,
+    pub name: [u64; SHORT_NAME / 8],
+}
+
+/// Why a hook let a call through, or did not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Outcome {
+    Satisfied,
+    FirstLaunch,
+    /// A descriptor that the run was started with, within the access that it came with.
+    Inherited,
+    /// A pipe, a memfd or the like.
+    Nameless,
+    NotSatisfied,
+    /// The object is not beneath the run's root, or would not keep still.
+    Unresolved,
+    TooLong,
+    /// The file has hard links that the run did not make.
+    ForeignLinks,
+    GainsRights,
+    FolderRulesDiffer,
+    SymlinkRulesDiffer,
+    /// A launch that the mediator did not grant.
+    NoGrant,
+    Revoked,
+}
+
+impl Outcome {
+    /// Every outcome, indexed by its discriminant.
+    pub const ALL: [Self; 13] = [
+        Self::Satisfied,
+        Self::FirstLaunch,
+        Self::Inherited,
+        Self::Nameless,
+        Self::NotSatisfied,
+        Self::Unresolved,
+        Self::TooLong,
+        Self::ForeignLinks,
+        Self::GainsRights,
+        Self::FolderRulesDiffer,
+        Self::SymlinkRulesDiffer,
+        Self::NoGrant,
+        Self::Revoked,
+    ];
+
+    #[inline(always)]
+    pub const fn allows(self) -> bool {
+        (self as u8) < Self::NotSatisfied as u8
+    }
+
+    /// What the caller gets. `EXDEV` makes tools fall back to copying, which is decided file by file.
+    #[inline(always)]
+    pub const fn errno(self) -> i32 {
+        const EACCES: i32 = 13;
+        const EXDEV: i32 = 18;
+        match self {
+            _ if self.allows() => 0,
+            Self::GainsRights | Self::FolderRulesDiffer => EXDEV,
+            _ => EACCES,
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! What the daemon and the hooks keep for each run.
+
+use bytemuck::{Pod, Zeroable};
+
+/// A run's slot is its cgroup's id modulo this.
+pub const RUN_SLOTS: usize = 4096;
+pub const TABLE_SLOTS: usize = 4096;
+pub const RING_BYTES: usize = 2 << 20;
+/// The hooks wake the ring's reader each time they have written this much.
+pub const WAKE_BYTES: u64 = 64 << 10;
+
+/// The depth of the cgroup that holds every run's. A run's own is one deeper.
+pub const RUNS_CGROUP_LEVEL: i32 = 1;
+
+/// Every field is a whole word, so that the daemon can change each atomically under running hooks.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Run {
+    /// The id of the run's cgroup, or 0 in a free slot.
+    pub cgroup: u64,
+    pub ticket: u64,
+    /// The [`mode`] bits.
+    pub mode: u64,
+    /// How many places have been numbered.
+    pub places: u64,
+    /// How many calls were refused because the ring had no room for their records.
+    pub lost: u64,
+    /// Whether the first command has been launched.
+    pub launched: u64,
+    pub padding: [u64; 2],
+}
+
+pub mod mode {
+    pub const RECORD_ALLOWED: u64 = 1;
+    pub const PASS_LOOKUPS: u64 = 1 << 1;
+    /// The run has a network namespace of its own, whose sockets need no rule.
+    pub const PRIVATE_NETWORK: u64 = 1 << 2;
+    /// The mediator decides every launch, and the hook wants its grant.
+    pub const LAUNCH_BY_GRANT: u64 = 1 << 3;
+    pub const REVOKED: u64 = 1 << 4;
+}
+
+/// One run under one table. A hook reads it once, so no call sees two policies; and no ticket is issued twice,
+/// so nothing cached under one outlives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Ticket(pub u64);
+
+impl Ticket {
+    pub const fn new(serial: u64, run_slot: u32, table_slot: u32) -> Self {
+        Self(serial << 24 | (table_slot as u64) << 12 | run_slot as u64)
+    }
+
+    #[inline(always)]
+    pub const fn run_slot(self) -> u32 {
+        self.0 as u32 % RUN_SLOTS as u32
+    }
+
+    #[inline(always)]
+    pub const fn table_slot(self) -> u32 {
+        (self.0 >> 12) as u32 % TABLE_SLOTS as u32
+    }
+}
+
+pub const MAX_MOUNTS: usize = 2048;
+pub const MAX_INHERITED: usize = 128;
+
+/// What a run started with, noted by the hooks at its first launch. It holds kernel addresses: never hand it out.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Estate {
+    pub mount_count: u64,
+    pub inherited_count: u64,
+    pub mounts: [Mount; MAX_MOUNTS],
+    pub inherited: [Inherited; MAX_INHERITED],
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Mount {
+    pub superblock: u64,
+    pub vfsmount: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Inherited {
+    pub vfsmount: u64,
+    pub inode: u64,
+    /// Tells a reused address from the inode that first had it.
+    pub number: u64,
+    pub mode: u64,
+}
+
+/// A script, four interpreters that are scripts themselves, and the program that runs them.
+pub const MAX_LAUNCH_CHAIN: usize = 6;
+
+/// The mediator's leave for one thread's next launch. The hook strikes out each inode as it meets it.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Grant {
+    pub inodes: [u64; MAX_LAUNCH_CHAIN],
+}
+
+/// A thread, and the run that it must belong to.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct GrantKey {
+    pub cgroup: u64,
+    pub thread: u64,
+}
+
+/// Says that a file's extra hard links, up to this many in all, are one run's doing.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct LinkMark {
+    pub cgroup: u64,
+    pub links: u64,
+}
+
+/// Fixed when the programs are loaded.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Host {
+    /// The id of the cgroup that holds every run's.
+    pub runs_cgroup: u64,
+    /// A random odd number, so that no one can steer the hashes.
+    pub hash_key: u64,
+    /// Whether folder moves are watched. The folder cache is off without that.
+    pub watches_moves: u64,
+}

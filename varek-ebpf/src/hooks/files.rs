@@ -1,0 +1,138 @@
+//! Opening, looking up and changing an object whose mount is known.
+
+use aya_ebpf::helpers::generated::bpf_task_pt_regs;
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+use varek_common::event::Outcome;
+use varek_common::kernel::Field;
+use varek_common::run::mode;
+use varek_common::table::{Rights, Table};
+use varek_common::{Action, flags};
+
+use super::{links, pointer};
+use crate::climb::Failure;
+use crate::estate::{access_for, inherited_access};
+use crate::kernel::{Kernel, Path, Raw, Typed, credentials_overridden, holds_nameless, is_private_clone};
+use crate::object::{Object, folder};
+use crate::run::{Answer, PASS, REFUSE, Run, confine};
+use crate::table::Chunked;
+
+/// Set in `f_flags` when the kernel opens a program or its loader; the launch and the mapping are decided instead.
+const OPENED_TO_LAUNCH: u32 = 0x20;
+
+#[lsm(hook = "file_open")]
+fn file_open(context: LsmContext) -> Answer {
+    confine(|run| {
+        let file = pointer(&context, 0);
+        let path = Path::of_file(file);
+        let word = file.get::<u32>(Field::FileFlags);
+        // Linux 6.1 opens an overlay's layer under the overlay's own path.
+        let is_layer = || file.follow(Field::FileInode).address() != path.inode().address();
+        if word & OPENED_TO_LAUNCH != 0 || (credentials_overridden() && (is_layer() || is_private_clone(path.mount.raw()))) {
+            return PASS;
+        }
+        decide(run, Action::Open, word & flags::KNOWN & !flags::HIDDEN_FROM_HOOK, path)
+    })
+}
+
+#[lsm(hook = "inode_getattr")]
+fn inode_getattr(context: LsmContext) -> Answer {
+    confine(|run| look_up(run, Action::Stat, pointer(&context, 0)))
+}
+
+#[lsm(hook = "path_notify")]
+fn path_notify(context: LsmContext) -> Answer {
+    confine(|run| look_up(run, Action::Watch, pointer(&context, 0)))
+}
+
+#[lsm(hook = "path_chmod")]
+fn path_chmod(context: LsmContext) -> Answer {
+    confine(|run| decide(run, Action::Chmod, flags::CHANGE_METADATA, Path::new(pointer(&context, 0))))
+}
+
+#[lsm(hook = "path_chown")]
+fn path_chown(context: LsmContext) -> Answer {
+    confine(|run| decide(run, Action::Chown, flags::CHANGE_METADATA, Path::new(pointer(&context, 0))))
+}
+
+#[lsm(hook = "path_truncate")]
+fn path_truncate(context: LsmContext) -> Answer {
+    confine(|run| truncate(run, Path::new(pointer(&context, 0))))
+}
+
+#[lsm(hook = "file_truncate")]
+fn file_truncate(context: LsmContext) -> Answer {
+    confine(|run| truncate(run, Path::of_file(pointer(&context, 0))))
+}
+
+#[inline(always)]
+fn look_up(run: Run, action: Action, path: Typed) -> Answer {
+    let path = Path::new(path);
+    if run.has(mode::PASS_LOOKUPS) || (credentials_overridden() && is_private_clone(path.mount.raw())) {
+        return PASS;
+    }
+    decide(run, action, 0, path)
+}
+
+#[inline(always)]
+fn truncate(run: Run, path: Path<Typed>) -> Answer {
+    /// `open`, `creat` and `openat` on x86-64.
+    const OPENS: [u64; 3] = [2, 85, 257];
+    // SAFETY: the task is the current one.
+    let registers = Typed(unsafe { bpf_task_pt_regs(Typed::current_task().0.cast_mut().cast()) } as *const u8);
+    let call = registers.get::<u64>(Field::RegsSyscall);
+    // `O_TRUNC` was decided with the rest of its open's flags.
+    if call == OPENS[0] || call == OPENS[1] || call == OPENS[2] {
+        return PASS;
+    }
+    decide(run, Action::Truncate, flags::REMOVE, path)
+}
+
+/// Decides a call on one object, under its flag word unless it is a lookup.
+#[inline(always)]
+pub fn decide(run: Run, action: Action, word: u32, path: Path<Typed>) -> Answer {
+    let Some(mut table) = Chunked::of(run.ticket) else { return REFUSE };
+    let mut object = Object::nowhere();
+    let located = if action == Action::Open && word & flags::TMPFILE != 0 {
+        let parent = Path { dentry: path.dentry.follow(Field::DentryParent), ..path };
+        folder(run, parent).map(|place| object.set_place(place))
+    } else {
+        object.locate(run, &mut table, path)
+    };
+    let outcome = match located {
+        Ok(()) => {
+            let right = if action.is_lookup() { Rights::LOOKUP } else { table.header().right_to_open(word) };
+            if !table.rights(object.state).include(right) {
+                Outcome::NotSatisfied
+            } else if action.changes_inode() && word & flags::WRITING != 0 && links::are_foreign(run, path.inode()) {
+                Outcome::ForeignLinks
+            } else {
+                Outcome::Satisfied
+            }
+        }
+        Err(Failure::Foreign) => without_path(run, action, word, path.mount.raw(), path.inode().raw()),
+        Err(failure) => failure.outcome(),
+    };
+    // `fstat` of a pipe or a terminal that the run already holds touches nothing that a policy speaks of.
+    if action.is_lookup() && matches!(outcome, Outcome::Inherited | Outcome::Nameless) && !run.has(mode::REVOKED) {
+        return PASS;
+    }
+    run.conclude(action, word, &object, outcome)
+}
+
+#[inline(always)]
+fn without_path(run: Run, action: Action, word: u32, mount: Raw, inode: Raw) -> Outcome {
+    let held = inherited_access(run.ticket.0, mount.0, inode.0);
+    let covered = match action {
+        _ if action.is_lookup() => held != 0,
+        Action::Open | Action::Truncate => access_for(word) & !held == 0,
+        _ => false,
+    };
+    if covered {
+        Outcome::Inherited
+    } else if holds_nameless(mount) && (held == 0 || action != Action::Open) {
+        Outcome::Nameless
+    } else {
+        Outcome::Unresolved
+    }
+}

@@ -1,0 +1,134 @@
+//! Launches and executable mappings.
+
+use aya_ebpf::helpers::generated::bpf_get_current_pid_tgid;
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+use varek_common::Action;
+use varek_common::event::Outcome;
+use varek_common::kernel::{ABSENT, Field};
+use varek_common::run::{GrantKey, mode};
+use varek_common::table::{Rights, Table};
+
+use super::pointer;
+use crate::climb::{As, climb};
+use crate::estate;
+use crate::kernel::{Kernel, Path, Typed, is_private_clone};
+use crate::maps::{GRANTS, offset};
+use crate::object::Object;
+use crate::run::{Answer, PASS, REFUSE, Run, confine};
+use crate::table::Chunked;
+
+const PROT_EXEC: u64 = 4;
+
+/// Runs for a script, and then for each interpreter.
+#[lsm(hook = "bprm_check_security")]
+fn bprm_check_security(context: LsmContext) -> Answer {
+    confine(|run| {
+        let path = Path::of_file(pointer(&context, 0).follow(Field::BinprmFile));
+        let mut object = Object::nowhere();
+        let is_first = run.launched().get() == 0;
+        let outcome = match rights(run, &mut object, path) {
+            Err(outcome) => outcome,
+            Ok(rights) if run.has(mode::LAUNCH_BY_GRANT) => {
+                let may_be_granted = is_first || rights.include(Rights::GRANTED_LAUNCH);
+                match may_be_granted && spend_grant(run, path.inode().get(Field::InodeNumber)) {
+                    // The mediator has recorded it, with its arguments.
+                    true if !run.has(mode::REVOKED) => return PASS,
+                    _ => Outcome::NoGrant,
+                }
+            }
+            Ok(rights) if is_first && rights.include(Rights::FIRST_LAUNCH) => Outcome::FirstLaunch,
+            Ok(rights) if rights.include(Rights::LAUNCH) => Outcome::Satisfied,
+            Ok(_) => Outcome::NotSatisfied,
+        };
+        run.conclude(Action::Exec, 0, &object, outcome)
+    })
+}
+
+#[inline(always)]
+fn spend_grant(run: Run, inode_number: u64) -> bool {
+    // SAFETY: the helper takes nothing.
+    let thread = u64::from(unsafe { bpf_get_current_pid_tgid() } as u32);
+    let Some(grant) = GRANTS.get_ptr_mut(GrantKey { cgroup: run.cgroup().get(), thread }) else { return false };
+    // SAFETY: the value is in a map, and only this thread spends it.
+    let inodes = unsafe { &mut (*grant).inodes };
+    inodes.iter_mut().find(|inode| **inode == inode_number && inode_number != 0).map(|inode| *inode = 0).is_some()
+}
+
+/// By now the descriptors marked close-on-exec are gone, so those left are what the run inherits.
+#[lsm(hook = "bprm_committed_creds")]
+fn bprm_committed_creds(_context: LsmContext) -> Answer {
+    confine(|run| {
+        if run.launched().get() == 0 {
+            run.launched().set(1);
+            let _mounts = estate::survey(run);
+            #[cfg(feature = "log")]
+            aya_log_ebpf::info!(&_context, "first launch in slot {}: {} mounts", run.ticket.run_slot(), _mounts);
+        }
+        PASS
+    });
+    PASS
+}
+
+#[lsm(hook = "mmap_file")]
+fn mmap_file(context: LsmContext) -> Answer {
+    let file = pointer(&context, 0);
+    if context.arg::<u64>(2) & PROT_EXEC == 0 || file.is_null() {
+        return PASS;
+    }
+    confine(|run| if is_launched_program(file) { PASS } else { decide_mapping(run, Path::of_file(file)) })
+}
+
+#[lsm(hook = "file_mprotect")]
+fn file_mprotect(context: LsmContext) -> Answer {
+    /// Marks the file behind shared anonymous memory.
+    const S_PRIVATE: u32 = 1 << 9;
+    let file = pointer(&context, 0).follow(Field::VmaFile);
+    if context.arg::<u64>(2) & PROT_EXEC == 0 || file.is_null() {
+        return PASS;
+    }
+    confine(|run| {
+        if is_launched_program(file) || file.follow(Field::FileInode).get::<u32>(Field::InodeFlags) & S_PRIVATE != 0 {
+            return PASS;
+        }
+        let path = Path::of_file(file);
+        if offset(Field::BackingFilePath) == ABSENT || !is_private_clone(path.mount.raw()) {
+            return decide_mapping(run, path);
+        }
+        // A mapping on overlayfs holds the layer's file, with the overlay's path beside it.
+        let place = climb(run, Path::new(file.raw().at(Field::BackingFilePath)), As::Leaf);
+        let Some(mut table) = Chunked::of(run.ticket) else { return REFUSE };
+        let rights = place.map(|place| table.rights(place.state())).map_err(|failure| failure.outcome());
+        conclude_mapping(run, &Object::at(place.ok()), rights)
+    })
+}
+
+#[inline(always)]
+fn is_launched_program(file: Typed) -> bool {
+    Typed::current_task().follow(Field::TaskMm).follow(Field::MmProgram).address() == file.address()
+}
+
+#[inline(always)]
+fn decide_mapping(run: Run, path: Path<Typed>) -> Answer {
+    let mut object = Object::nowhere();
+    let rights = rights(run, &mut object, path);
+    conclude_mapping(run, &object, rights)
+}
+
+#[inline(always)]
+fn conclude_mapping(run: Run, object: &Object, rights: Result<Rights, Outcome>) -> Answer {
+    let outcome = match rights {
+        Ok(rights) if rights.include(Rights::MAP) => Outcome::Satisfied,
+        Ok(_) => Outcome::NotSatisfied,
+        Err(outcome) => outcome,
+    };
+    run.conclude(Action::Map, 0, object, outcome)
+}
+
+/// What has no path in the run is never launched or mapped executable.
+#[inline(always)]
+fn rights(run: Run, object: &mut Object, path: Path<Typed>) -> Result<Rights, Outcome> {
+    let mut table = Chunked::of(run.ticket).ok_or(Outcome::Unresolved)?;
+    object.locate(run, &mut table, path).map_err(|failure| failure.outcome())?;
+    Ok(table.rights(object.state))
+}

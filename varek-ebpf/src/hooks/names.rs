@@ -1,0 +1,162 @@
+//! Making, removing and moving names.
+
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+use varek_common::event::Outcome;
+use varek_common::kernel::Field;
+use varek_common::run::Ticket;
+use varek_common::table::Table;
+use varek_common::{Action, ORDINARY_NAME, flags};
+
+use super::files::decide;
+use super::{links, pointer};
+use crate::kernel::{Kernel, Path, S_IFDIR, S_IFLNK, Typed};
+use crate::object::{Object, folder};
+use crate::run::{Answer, PASS, REFUSE, Run, confine};
+use crate::table::Chunked;
+
+const RENAME_EXCHANGE: u32 = 2;
+
+/// The name that a hook is given as a folder and then a dentry.
+#[inline(always)]
+fn name(context: &LsmContext, first: usize) -> Path<Typed> {
+    Path::beneath(pointer(context, first), pointer(context, first + 1))
+}
+
+#[lsm(hook = "path_mknod")]
+fn path_mknod(context: LsmContext) -> Answer {
+    confine(|run| {
+        let name = name(&context, 0);
+        // `>/dev/stdout` asks to create `/proc/self/fd/1` before it looks; procfs can create nothing.
+        if name.dentry.is_in_procfs() { PASS } else { decide(run, Action::Mknod, flags::MAKE, name) }
+    })
+}
+
+#[lsm(hook = "path_mkdir")]
+fn path_mkdir(context: LsmContext) -> Answer {
+    confine(|run| decide(run, Action::Mkdir, flags::MAKE, name(&context, 0)))
+}
+
+#[lsm(hook = "path_unlink")]
+fn path_unlink(context: LsmContext) -> Answer {
+    confine(|run| decide(run, Action::Unlink, flags::REMOVE, name(&context, 0)))
+}
+
+#[lsm(hook = "path_rmdir")]
+fn path_rmdir(context: LsmContext) -> Answer {
+    confine(|run| decide(run, Action::Rmdir, flags::REMOVE, name(&context, 0)))
+}
+
+#[lsm(hook = "path_symlink")]
+fn path_symlink(context: LsmContext) -> Answer {
+    confine(|run| {
+        let (name, mut object) = (name(&context, 0), Object::nowhere());
+        let mut outcome = permitted(run, &mut object, name, flags::MAKE);
+        if outcome.allows() && !suits_symlink(run, name, object.state) {
+            outcome = Outcome::SymlinkRulesDiffer;
+        }
+        run.conclude(Action::Symlink, flags::MAKE, &object, outcome)
+    })
+}
+
+#[lsm(hook = "path_link")]
+fn path_link(context: LsmContext) -> Answer {
+    confine(|run| {
+        let to = name(&context, 1);
+        let from = Path { dentry: pointer(&context, 0), ..to };
+        // Only a file from `O_TMPFILE` can be linked with no name to come from.
+        if links::count(from.inode()) == 0 {
+            return decide(run, Action::LinkTo, flags::MAKE, to);
+        }
+        let answer = decide_move(run, (from, Action::LinkFrom, flags::LINK_FROM), (to, Action::LinkTo, flags::MAKE));
+        if answer == PASS {
+            links::add(run, from.inode());
+        }
+        answer
+    })
+}
+
+#[lsm(hook = "path_rename")]
+fn path_rename(context: LsmContext) -> Answer {
+    confine(|run| {
+        let (from_word, to_word) = match context.arg::<u32>(4) & RENAME_EXCHANGE {
+            0 => (flags::RENAME_FROM, flags::RENAME_TO),
+            _ => (flags::EXCHANGE, flags::EXCHANGE),
+        };
+        let from = (name(&context, 0), Action::RenameFrom, from_word);
+        decide_move(run, from, (name(&context, 2), Action::RenameTo, to_word))
+    })
+}
+
+/// One end of a rename or a link, and the flag word under which it is decided.
+type End = (Path<Typed>, Action, u32);
+
+#[inline(always)]
+fn decide_move(run: Run, (from, from_action, from_word): End, (to, to_action, to_word): End) -> Answer {
+    let (mut old, mut new) = (Object::nowhere(), Object::nowhere());
+    let outcome = permitted(run, &mut old, from, from_word);
+    if !outcome.allows() {
+        return run.conclude(from_action, from_word, &old, outcome);
+    }
+    let mut outcome = permitted(run, &mut new, to, to_word);
+    if outcome.allows() {
+        outcome = arrival(run, from.inode(), old.state, to, new.state);
+    }
+    if outcome.allows() && to_word == flags::EXCHANGE {
+        outcome = arrival(run, to.inode(), new.state, from, old.state);
+    }
+    if outcome.allows() && run.conclude(from_action, from_word, &old, outcome) != PASS {
+        return REFUSE;
+    }
+    run.conclude(to_action, to_word, &new, outcome)
+}
+
+#[inline(always)]
+fn permitted(run: Run, object: &mut Object, path: Path<Typed>, word: u32) -> Outcome {
+    let Some(mut table) = Chunked::of(run.ticket) else { return Outcome::Unresolved };
+    match object.locate(run, &mut table, path) {
+        Ok(()) if table.rights(object.state).include(table.header().right_to_open(word)) => Outcome::Satisfied,
+        Ok(()) => Outcome::NotSatisfied,
+        Err(failure) => failure.outcome(),
+    }
+}
+
+/// Whether an inode may come from one state to a name in another.
+#[inline(always)]
+fn arrival(run: Run, inode: Typed, old: u32, name: Path<Typed>, new: u32) -> Outcome {
+    let file_type = inode.file_type();
+    if file_type == S_IFLNK && !suits_symlink(run, name, new) {
+        Outcome::SymlinkRulesDiffer
+    } else if file_type == S_IFDIR && same_beneath(run.ticket.0, old, new, 0) == 0 {
+        Outcome::FolderRulesDiffer
+    } else if gains_nothing(run.ticket.0, old, new) == 0 {
+        Outcome::GainsRights
+    } else {
+        Outcome::Satisfied
+    }
+}
+
+/// A link at a name with rules of its own beneath it would send later writes round them.
+#[inline(always)]
+fn suits_symlink(run: Run, name: Path<Typed>, state: u32) -> bool {
+    let parent = Path { dentry: name.dentry.follow(Field::DentryParent), ..name };
+    folder(run, parent).is_ok_and(|parent| same_beneath(run.ticket.0, state, parent.state(), 1) != 0)
+}
+
+/// Compares the rules beneath two names, or beneath one and the ordinary name in a folder.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn same_beneath(ticket: u64, one: u32, other: u32, other_is_folder: u32) -> u32 {
+    let same = || {
+        let mut table = Chunked::of(Ticket(ticket))?;
+        let other = if other_is_folder != 0 { table.walk(other, ORDINARY_NAME)? } else { other };
+        Some(table.step(one, b'/')? == table.step(other, b'/')?)
+    };
+    same().unwrap_or(false).into()
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn gains_nothing(ticket: u64, old: u32, new: u32) -> u32 {
+    Chunked::of(Ticket(ticket)).is_some_and(|mut table| table.rights(new).within(table.rights(old))).into()
+}

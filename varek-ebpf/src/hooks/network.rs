@@ -1,0 +1,159 @@
+//! Connections, addressed sends and listeners.
+
+use aya_ebpf::macros::lsm;
+use aya_ebpf::programs::LsmContext;
+use varek_common::Action;
+use varek_common::address::{Endpoint, KEY_LEN};
+use varek_common::event::{ADDRESS, Outcome};
+use varek_common::kernel::Field;
+use varek_common::run::{Ticket, mode};
+use varek_common::table::{Rights, Table};
+
+use super::pointer;
+use crate::estate::under_every_name;
+use crate::kernel::{Kernel, Path, Raw, Typed};
+use crate::object::Object;
+use crate::run::{Answer, PASS, Run, confine};
+use crate::table::Chunked;
+
+const AF_UNSPEC: u16 = 0;
+const AF_UNIX: u16 = 1;
+const AF_INET: u16 = 2;
+const AF_INET6: u16 = 10;
+const AF_NETLINK: u16 = 16;
+
+#[lsm(hook = "socket_connect")]
+fn socket_connect(context: LsmContext) -> Answer {
+    confine(|run| {
+        let (sock, address) = (pointer(&context, 0).follow(Field::SocketSock), pointer(&context, 1).raw());
+        // To `connect`, this family means a disconnect.
+        if !reaches_outside(run, sock) || address.read::<u16>() == AF_UNSPEC {
+            return PASS;
+        }
+        decide(run, Action::Connect, endpoint(sock, address, context.arg(2)).map(Endpoint::as_destination))
+    })
+}
+
+#[lsm(hook = "socket_sendmsg")]
+fn socket_sendmsg(context: LsmContext) -> Answer {
+    let message = pointer(&context, 1);
+    let address = Raw(message.get(Field::MessageName));
+    if address.0 == 0 {
+        return PASS;
+    }
+    confine(|run| {
+        let (sock, len) = (pointer(&context, 0).follow(Field::SocketSock), message.get(Field::MessageNameLen));
+        if !reaches_outside(run, sock) {
+            return PASS;
+        }
+        decide(run, Action::Send, endpoint(sock, address, len).map(Endpoint::as_destination))
+    })
+}
+
+#[lsm(hook = "socket_bind")]
+fn socket_bind(context: LsmContext) -> Answer {
+    confine(|run| {
+        let sock = pointer(&context, 0).follow(Field::SocketSock);
+        if !reaches_outside(run, sock) {
+            return PASS;
+        }
+        match endpoint(sock, pointer(&context, 1).raw(), context.arg(2)) {
+            // Any address and any port is what connecting would bind anyway.
+            Some(local) if local.port == 0 && local.is_unspecified() => PASS,
+            local => decide(run, Action::Bind, local),
+        }
+    })
+}
+
+/// An unbound socket gets a port only after this, and is decided as port 0.
+#[lsm(hook = "socket_listen")]
+fn socket_listen(context: LsmContext) -> Answer {
+    confine(|run| {
+        let sock = pointer(&context, 0).follow(Field::SocketSock);
+        if !reaches_outside(run, sock) {
+            return PASS;
+        }
+        let port = sock.get(Field::SockPort);
+        let local = match sock.get::<u16>(Field::SockFamily) {
+            AF_INET => Some(Endpoint::v4(sock.raw().get(Field::SockAddress4), port)),
+            AF_INET6 => Some(Endpoint { address: sock.raw().get(Field::SockAddress6), port }),
+            _ => None,
+        };
+        decide(run, Action::Bind, local)
+    })
+}
+
+#[inline(always)]
+fn reaches_outside(run: Run, sock: Typed) -> bool {
+    let own_namespace = || Typed::current_task().follow(Field::TaskNsproxy).follow(Field::NsproxyNet).address();
+    let is_own = run.has(mode::PRIVATE_NETWORK) && sock.follow(Field::SockNet).address() == own_namespace();
+    !is_own && !matches!(sock.get::<u16>(Field::SockFamily), AF_UNIX | AF_NETLINK)
+}
+
+/// Reads the kernel's copy of a socket address, as the socket's protocol will.
+#[inline(always)]
+fn endpoint(sock: Typed, address: Raw, len: i32) -> Option<Endpoint> {
+    let field = |offset| Raw(address.0 + offset);
+    let port = u16::from_be(field(2).read());
+    match (sock.get::<u16>(Field::SockFamily), address.read::<u16>()) {
+        (AF_INET | AF_INET6, AF_INET | AF_UNSPEC) if len >= 16 => Some(Endpoint::v4(field(4).read(), port)),
+        (AF_INET6, AF_INET6) if len >= 24 => Some(Endpoint { address: field(8).read(), port }),
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn decide(run: Run, action: Action, endpoint: Option<Endpoint>) -> Answer {
+    let mut object = Object::nowhere();
+    let Some(Endpoint { address, port }) = endpoint else {
+        return run.conclude(action, 0, &object, Outcome::Unresolved);
+    };
+    let address = u128::from_le_bytes(address);
+    (object.name[0], object.name[1], object.place) = (address as u64, (address >> 64) as u64, ADDRESS);
+    let rights = Rights(address_rights(run.ticket.0, object.name[0], object.name[1], port.into()));
+    let right = if action == Action::Bind { Rights::LISTEN } else { Rights::CONNECT };
+    let outcome = if rights.include(right) { Outcome::Satisfied } else { Outcome::NotSatisfied };
+    run.conclude(action, port.into(), &object, outcome)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn address_rights(ticket: u64, low: u64, high: u64, port: u32) -> u32 {
+    let rights = || {
+        let address = (u128::from(high) << 64 | u128::from(low)).to_le_bytes();
+        let key = Endpoint { address, port: port as u16 }.key();
+        let mut table = Chunked::of(Ticket(ticket))?;
+        let state = table.walk_up_to(table.header().address_start, &key, KEY_LEN as u64)?;
+        Some(table.rights(state).0)
+    };
+    rights().unwrap_or(0)
+}
+
+#[lsm(hook = "unix_stream_connect")]
+fn unix_stream_connect(context: LsmContext) -> Answer {
+    confine(|run| decide_peer(run, Action::Connect, pointer(&context, 1)))
+}
+
+/// Runs for a datagram socket's `connect` too, so a send to the connected peer has been decided.
+#[lsm(hook = "unix_may_send")]
+fn unix_may_send(context: LsmContext) -> Answer {
+    confine(|run| {
+        let [sock, peer] = [0, 1].map(|index| pointer(&context, index).follow(Field::SocketSock));
+        let is_connected = sock.raw().follow(Field::UnixPeer) == peer.raw() && !run.has(mode::REVOKED);
+        if is_connected { PASS } else { decide_peer(run, Action::Send, peer) }
+    })
+}
+
+/// The peer's path is in its maker's mounts, so it is named by the run's.
+#[inline(always)]
+fn decide_peer(run: Run, action: Action, peer: Typed) -> Answer {
+    let maker = peer.follow(Field::SockCgroup).follow(Field::CgroupNode).get::<u64>(Field::NodeId);
+    if maker == run.cgroup().get() {
+        return PASS;
+    }
+    let (outcome, place) = match Path::new(peer.raw().at(Field::UnixPath)).dentry {
+        Raw(0) => (Outcome::Unresolved, None),
+        dentry => under_every_name(run, dentry, Rights::CONNECT),
+    };
+    run.conclude(action, 0, &Object::at(place), outcome)
+}

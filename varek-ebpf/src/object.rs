@@ -1,0 +1,114 @@
+//! Naming the object of a call, and finding the automaton's state for it.
+
+use varek_common::MAX_PATH;
+use varek_common::event::{NOWHERE, SHORT_NAME};
+use varek_common::kernel::Field;
+
+use crate::cache::{self, Folder, Place};
+use crate::climb::{As, Failure, climb};
+use crate::kernel::{Kernel, Path, Raw, Typed};
+use crate::machine::opaque;
+use crate::run::Run;
+use crate::table::Chunked;
+
+/// Every kernel keeps a name shorter than this inside its dentry.
+const INLINE_NAME: usize = 32;
+
+/// A path, as the reader will rebuild it: a place, then a name.
+#[repr(C)]
+pub struct Object {
+    pub name: [u64; SHORT_NAME / 8],
+    pub name_len: u64,
+    pub place: u32,
+    pub state: u32,
+}
+
+impl Object {
+    #[inline(always)]
+    pub fn nowhere() -> Self {
+        let mut object = Self { name: [0; SHORT_NAME / 8], name_len: 0, place: NOWHERE, state: 0 };
+        // Word by word: a call to `memset` would go byte by byte.
+        for word in &mut object.name {
+            *word = opaque(0);
+        }
+        object
+    }
+
+    #[inline(always)]
+    pub fn at(place: Option<Place>) -> Self {
+        let mut object = Self::nowhere();
+        if let Some(place) = place {
+            object.set_place(place);
+        }
+        object
+    }
+
+    #[inline(always)]
+    pub fn set_place(&mut self, place: Place) {
+        self.place = place.number();
+        self.state = place.state();
+        self.name_len = 0;
+    }
+
+    /// The usual call takes its folder from the cache and walks its last name. Anything else climbs.
+    #[inline(always)]
+    pub fn locate(&mut self, run: Run, table: &mut Chunked, path: Path<Typed>) -> Result<(), Failure> {
+        let dentry = path.dentry;
+        let sequence = dentry.get::<u32>(Field::DentrySeq) & !1;
+        let parent = dentry.follow(Field::DentryParent);
+        let mount_root = path.mount.follow(Field::VfsmountRoot).address();
+        if dentry.address() != mount_root {
+            if parent.address() == dentry.address() {
+                return Err(Failure::Foreign);
+            }
+            let is_short = self.copy_name(dentry);
+            let folder = folder(run, Path { mount: path.mount, dentry: parent });
+            // A number in a mount's root may be a process's folder, which only the climb respells.
+            let is_plain = parent.address() != mount_root || !(self.name[0] as u8).is_ascii_digit();
+            if is_short && is_plain && dentry.get::<u32>(Field::DentrySeq) == sequence {
+                return self.walk_name(table, folder?);
+            }
+        }
+        self.set_place(climb(run, Path { mount: path.mount.raw(), dentry: dentry.raw() }, As::Leaf)?);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn copy_name(&mut self, dentry: Typed) -> bool {
+        let len = u64::from(dentry.get::<u32>(Field::DentryNameLen));
+        let name = Raw(dentry.get(Field::DentryName));
+        let inline = dentry.at(Field::DentryInlineName);
+        self.name_len = len;
+        if len < INLINE_NAME as u64 && name.0 == inline.address() {
+            for (index, word) in self.name[..INLINE_NAME / 8].iter_mut().enumerate() {
+                *word = Typed(inline.0.wrapping_add(8 * index)).read();
+            }
+            return true;
+        }
+        let len = opaque(len);
+        // SAFETY: the length is within the name's size.
+        len <= SHORT_NAME as u64 && unsafe { name.copy_to(self.name.as_mut_ptr().cast(), len) }
+    }
+
+    #[inline(always)]
+    fn walk_name(&mut self, table: &mut Chunked, folder: Place) -> Result<(), Failure> {
+        self.place = folder.number();
+        if folder.len() + self.name_len > MAX_PATH as u64 {
+            return Err(Failure::TooLong);
+        }
+        // SAFETY: the words are `SHORT_NAME` initialised bytes.
+        let name = unsafe { &*self.name.as_ptr().cast::<[u8; SHORT_NAME]>() };
+        self.state = table.walk_up_to(folder.state(), name, self.name_len).ok_or(Failure::Unsettled)?;
+        Ok(())
+    }
+}
+
+/// A folder's path with its final `/`.
+#[inline(always)]
+pub fn folder(run: Run, path: Path<Typed>) -> Result<Place, Failure> {
+    let folder = Folder { mount: path.mount.address(), dentry: path.dentry.address(), inode: path.inode().address() };
+    match folder.recall(run, cache::moves().get()) {
+        Some(place) => Ok(place),
+        None => climb(run, Path { mount: Raw(folder.mount), dentry: Raw(folder.dentry) }, As::Folder),
+    }
+}

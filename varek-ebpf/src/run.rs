@@ -1,0 +1,153 @@
+//! Finding the caller's run, and writing to its ring.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_ancestor_cgroup_id, bpf_get_current_pid_tgid, bpf_ktime_get_ns, bpf_ringbuf_discard,
+    bpf_ringbuf_reserve, bpf_ringbuf_submit,
+};
+use varek_common::Action;
+use varek_common::event::{DECISION, DecisionRecord, Outcome, PLACE_NUMBERS, PLACE_WINDOW};
+use varek_common::run::{self, RUN_SLOTS, RUNS_CGROUP_LEVEL, Ticket, WAKE_BYTES, mode};
+
+use crate::machine::{Word, address_of};
+use crate::maps::{RINGS, RUNS, runs_cgroup};
+use crate::object::Object;
+
+/// A hook's answer: 0, or a negated errno.
+pub type Answer = i32;
+
+pub const PASS: Answer = 0;
+pub const REFUSE: Answer = -Outcome::NotSatisfied.errno();
+
+/// Runs `decide` if the caller belongs to a run. A process in a run's cgroup with no slot is refused everything.
+#[inline(always)]
+pub fn confine(decide: impl FnOnce(Run) -> Answer) -> Answer {
+    // SAFETY: the helper takes a number and touches none of our memory.
+    let ancestor = |level| unsafe { bpf_get_current_ancestor_cgroup_id(level) };
+    if ancestor(RUNS_CGROUP_LEVEL) != runs_cgroup() {
+        return PASS;
+    }
+    let cgroup = ancestor(RUNS_CGROUP_LEVEL + 1);
+    let Some(slot) = RUNS.get_ptr_mut((cgroup % RUN_SLOTS as u64) as u32) else { return REFUSE };
+    let mut run = Run { slot, ticket: Ticket(0) };
+    if cgroup == 0 || run.cgroup().get() != cgroup {
+        return REFUSE;
+    }
+    run.ticket = Ticket(run.current_ticket().get());
+    // The verifier must see that the answer is an errno.
+    match decide(run) {
+        PASS => PASS,
+        answer if answer == -Outcome::GainsRights.errno() => -Outcome::GainsRights.errno(),
+        _ => REFUSE,
+    }
+}
+
+/// One call's view of its run.
+#[derive(Clone, Copy)]
+pub struct Run {
+    slot: *mut run::Run,
+    pub ticket: Ticket,
+}
+
+macro_rules! words {
+    ($($name:ident: $field:ident),*) => {$(
+        #[inline(always)]
+        pub fn $name(self) -> Word {
+            // SAFETY: the slot is a value of `RUNS`.
+            unsafe { Word::new(&raw mut (*self.slot).$field) }
+        }
+    )*};
+}
+
+impl Run {
+    words!(cgroup: cgroup, current_ticket: ticket, mode: mode, places: places, lost: lost, launched: launched);
+
+    /// For global functions, which take only numbers.
+    #[inline(always)]
+    pub fn with(ticket: Ticket) -> Option<Self> {
+        Some(Self { slot: RUNS.get_ptr_mut(ticket.run_slot())?, ticket })
+    }
+
+    #[inline(always)]
+    pub fn has(self, mode: u64) -> bool {
+        self.mode().get() & mode != 0
+    }
+
+    /// Records a decision and gives the hook's answer. A call whose record finds no room is refused.
+    #[inline(always)]
+    pub fn conclude(self, action: Action, flags: u32, object: &Object, outcome: Outcome) -> Answer {
+        let outcome = if self.has(mode::REVOKED) { Outcome::Revoked } else { outcome };
+        if outcome.allows() && !self.has(mode::RECORD_ALLOWED) {
+            return PASS;
+        }
+        let Some(reserved) = self.reserve::<DecisionRecord>() else { return REFUSE };
+        if !self.reader_remembers(object.place) {
+            reserved.discard();
+            self.lost().fetch_add(1);
+            return REFUSE;
+        }
+        // SAFETY: the record is ours until it is submitted, and the helpers take nothing.
+        unsafe {
+            let record = &mut *reserved.0;
+            record.kind = DECISION;
+            record.action = action as u8;
+            record.outcome = outcome as u8;
+            record.name_len = object.name_len as u8;
+            record.place = object.place;
+            record.flags = flags;
+            record.ticket = self.ticket.0;
+            record.name = object.name;
+            record.pid = (bpf_get_current_pid_tgid() >> 32) as u32;
+            record.time_ns = bpf_ktime_get_ns();
+        }
+        reserved.submit();
+        -outcome.errno()
+    }
+
+    /// Whether the reader will still know a place on reaching a record that is already reserved.
+    #[inline(always)]
+    pub fn reader_remembers(self, place: u32) -> bool {
+        place >= PLACE_NUMBERS || (self.places().get() as u32).wrapping_sub(place) % PLACE_NUMBERS < PLACE_WINDOW
+    }
+
+    #[inline(always)]
+    pub fn reserve<T>(self) -> Option<Reserved<T>> {
+        let ring: *const _ = RINGS.get(self.ticket.run_slot())?;
+        // SAFETY: the pointer came from a map of rings.
+        let record = unsafe { bpf_ringbuf_reserve(ring as *mut c_void, size_of::<T>() as u64, 0) };
+        if record.is_null() {
+            self.lost().fetch_add(1);
+            return None;
+        }
+        Some(Reserved(record.cast()))
+    }
+}
+
+/// Room in the ring. The verifier insists that it is submitted or discarded.
+#[must_use]
+pub struct Reserved<T>(pub *mut T);
+
+impl<T> Reserved<T> {
+    #[inline(always)]
+    pub fn submit(self) {
+        // SAFETY: the pointer came from `bpf_ringbuf_reserve`, and `self` is consumed.
+        unsafe { bpf_ringbuf_submit(self.0.cast(), self.wakeup()) }
+    }
+
+    #[inline(always)]
+    pub fn discard(self) {
+        // SAFETY: as in `submit`.
+        unsafe { bpf_ringbuf_discard(self.0.cast(), self.wakeup()) }
+    }
+
+    /// A wake-up costs more than a decision, so only a record that spans a multiple of [`WAKE_BYTES`] sends one.
+    #[inline(always)]
+    fn wakeup(&self) -> u64 {
+        const RING_HEADER: u64 = 8;
+        let size = size_of::<T>() as u64;
+        let spans = address_of(self.0).wrapping_add(size) % WAKE_BYTES < size + RING_HEADER;
+        u64::from(if spans { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP })
+    }
+}
