@@ -1,0 +1,44 @@
+//! The little of `ptrace` that nix lacks: its signal type has no real-time signals.
+
+use nix::errno::Errno;
+
+/// Why a traced thread needs attention.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    Ended,
+    /// The signal is about to be delivered.
+    Signal(i32),
+    /// Job control stopped its process.
+    Group,
+    /// It has a new program, which has not run yet.
+    Exec,
+    /// It is new, made a new one, or was continued.
+    Other,
+}
+
+/// Waits for one of the calling thread's own tracees. `ECHILD` means that none is left.
+pub fn wait() -> nix::Result<(u32, Stop)> {
+    let mut status = 0;
+    // SAFETY: the kernel writes one `int`.
+    let tid = Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD) })?;
+    let stop = match (status >> 16, libc::WSTOPSIG(status)) {
+        _ if !libc::WIFSTOPPED(status) => Stop::Ended,
+        (0, signal) => Stop::Signal(signal),
+        (libc::PTRACE_EVENT_EXEC, _) => Stop::Exec,
+        (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => Stop::Group,
+        _ => Stop::Other,
+    };
+    Ok((tid.cast_unsigned(), stop))
+}
+
+/// Lets a stopped tracee run on, with `signal` delivered unless it is 0.
+pub fn resume(tid: u32, signal: i32) -> nix::Result<()> {
+    // SAFETY: this request takes the signal by value.
+    Errno::result(unsafe { libc::ptrace(libc::PTRACE_CONT, tid, 0usize, signal as usize) }).map(drop)
+}
+
+/// Leaves a tracee stopped as job control would, until a `SIGCONT`.
+pub fn listen(tid: u32) -> nix::Result<()> {
+    // SAFETY: this request takes no arguments.
+    Errno::result(unsafe { libc::ptrace(libc::PTRACE_LISTEN, tid, 0usize, 0usize) }).map(drop)
+}
