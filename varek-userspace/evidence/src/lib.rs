@@ -1,12 +1,31 @@
 //! The signed verdict stream: writing, redaction, audit and exports.
 
+mod chain;
 mod decision;
+mod error;
+mod files;
+mod json;
+mod key;
+mod read;
 mod reason;
-#[allow(dead_code)]
 mod redact;
+mod refusals;
+mod rules;
 mod text;
+mod write;
 
+pub use chain::sha256_hex;
 pub use decision::{Decision, Via, now_ns};
+pub use error::Error;
+pub use files::{is_live, utc};
+pub use json::to_json;
+pub use key::{PublicKey, SigningKey};
+pub use read::{DecisionRecord, Entry, Event, Place, Reader, Record, Subject, action_named};
 pub use reason::{Ground, Reason};
 pub use redact::{MARK, redact, redact_argv};
+pub use refusals::{Counts, Refusal, Refusals};
 pub use text::{display_path, display_safe};
+pub use write::{Inherited, Operator, Options, Policy, Retention, RunStart, Stream, Summary};
+
+/// The version of what VAREK adds to a chain-1 stream: `varek_format` in `run_start`.
+pub const FORMAT: u32 = 1;

@@ -1,0 +1,172 @@
+//! Counts of calls, and refusals grouped for people to read.
+
+use std::collections::HashMap;
+use std::hash::BuildHasher;
+
+use serde::{Deserialize, Serialize};
+use varek_common::{Action, flags};
+use varek_policy::{Origin, Role, RuleId, Verdict};
+
+use crate::redact::redact;
+use crate::{Decision, DecisionRecord, Policy};
+
+/// Calls, not records: a folded record counts for all of its repeats.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counts {
+    pub allowed: u64,
+    pub refused: u64,
+    /// Refusals that a dry run let through.
+    pub not_enforced: u64,
+}
+
+impl Counts {
+    pub(crate) fn add(&mut self, allowed: bool, enforced: bool, calls: u64) {
+        let count = match (allowed, enforced) {
+            (false, _) => &mut self.refused,
+            (true, true) => &mut self.allowed,
+            (true, false) => &mut self.not_enforced,
+        };
+        *count = count.saturating_add(calls);
+    }
+}
+
+/// The refusals of one action on one object for one cause.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    /// The action's name; [`action_named`](crate::action_named) gives the [`Action`].
+    pub action: String,
+    /// Redacted, but not escaped: show it with [`crate::display_safe`].
+    pub object: Vec<u8>,
+    /// The first refusal's. The others agree with it on whether they write.
+    pub flags: u32,
+    pub verdict: Verdict,
+    pub reason: String,
+    /// The deciding rule, and its layer.
+    pub rule: Option<(Role, Origin)>,
+    /// For a stream that does not carry its rules.
+    pub policy_line: Option<u32>,
+    pub enforced: bool,
+    pub count: u64,
+}
+
+impl Refusal {
+    /// The word that `varek why` takes: `read`, `write`, `exec`, `connect` or `listen`; else the action's name.
+    pub fn access(&self) -> &str {
+        match crate::action_named(&self.action) {
+            Some(Action::Exec | Action::Map) => "exec",
+            Some(Action::Connect | Action::Send) => "connect",
+            Some(Action::Bind) => "listen",
+            Some(_) if self.flags & flags::WRITING != 0 => "write",
+            Some(_) => "read",
+            None => &self.action,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Refusals {
+    groups: Vec<Refusal>,
+    /// By a randomly keyed hash, so that a repeat allocates nothing.
+    positions: HashMap<u64, usize>,
+    max_groups: usize,
+    /// Refused calls that came when there was no room for another group.
+    pub ungrouped: u64,
+}
+
+/// What the refusals in a group share.
+#[derive(Hash)]
+struct Key<'a> {
+    action: &'a str,
+    object: &'a [u8],
+    writes: bool,
+    verdict: Verdict,
+    reason: &'a str,
+    rule: Option<(Role, &'a Origin)>,
+    policy_line: Option<u32>,
+    enforced: bool,
+}
+
+impl Refusals {
+    pub fn new(max_groups: usize) -> Self {
+        Self { groups: Vec::new(), positions: HashMap::new(), max_groups, ungrouped: 0 }
+    }
+
+    /// In the order in which they were first seen.
+    pub fn groups(&self) -> &[Refusal] {
+        &self.groups
+    }
+
+    pub fn most_frequent_first(&self) -> Vec<&Refusal> {
+        let mut groups = Vec::from_iter(&self.groups);
+        groups.sort_by_key(|group| std::cmp::Reverse(group.count));
+        groups
+    }
+
+    pub fn total(&self) -> u64 {
+        self.groups.iter().fold(self.ungrouped, |total, group| total.saturating_add(group.count))
+    }
+
+    /// `policy` is the one in force at the record: [`crate::Reader::policy`]. Allowed records are ignored.
+    pub fn add_record(&mut self, record: &DecisionRecord, policy: &Policy) {
+        if record.is_refusal() {
+            let key = Key {
+                action: &record.action,
+                object: record.object(),
+                writes: record.flags & flags::WRITING != 0,
+                verdict: record.verdict,
+                reason: &record.reason,
+                rule: origin(policy, record.rule, record.enforced),
+                policy_line: record.policy_line(),
+                enforced: record.enforced,
+            };
+            self.add(key, record.flags, record.count);
+        }
+    }
+
+    pub(crate) fn add_decision(&mut self, decision: &Decision, policy: &Policy) {
+        let rule = origin(
+            policy,
+            decision.rule.filter(|_| decision.verdict != Verdict::Satisfied),
+            decision.enforced,
+        );
+        let key = Key {
+            action: decision.action.name(),
+            object: if decision.resolved.is_empty() { decision.target } else { decision.resolved },
+            writes: decision.flags & flags::WRITING != 0,
+            verdict: decision.verdict,
+            reason: decision.reason.name(),
+            rule,
+            policy_line: rule.map(|(_, origin)| origin.line).filter(|&line| line > 0),
+            enforced: decision.enforced,
+        };
+        self.add(key, decision.flags, 1);
+    }
+
+    fn add(&mut self, key: Key, flags: u32, calls: u64) {
+        let hash = self.positions.hasher().hash_one(&key);
+        if let Some(&position) = self.positions.get(&hash) {
+            let count = &mut self.groups[position].count;
+            *count = count.saturating_add(calls);
+        } else if self.groups.len() < self.max_groups {
+            self.positions.insert(hash, self.groups.len());
+            self.groups.push(Refusal {
+                action: key.action.into(),
+                object: redact(key.object).into_owned(),
+                flags,
+                verdict: key.verdict,
+                reason: key.reason.into(),
+                rule: key.rule.map(|(role, origin)| (role, origin.clone())),
+                policy_line: key.policy_line,
+                enforced: key.enforced,
+                count: calls,
+            });
+        } else {
+            self.ungrouped = self.ungrouped.saturating_add(calls);
+        }
+    }
+}
+
+pub(crate) fn origin(policy: &Policy, rule: Option<RuleId>, enforced: bool) -> Option<(Role, &Origin)> {
+    let (layers, rule) = (policy.deciding(enforced), rule?);
+    Some((layers.0.get(rule.layer as usize)?.role, &layers.rule(rule)?.origin))
+}
