@@ -2,4 +2,6 @@
 
 pub mod bpf;
 pub mod mediate;
+#[cfg(feature = "probe")]
+pub mod probe;
 pub mod process;

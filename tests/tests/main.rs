@@ -1,0 +1,16 @@
+//! The behaviour of the `varek` binary. Each test runs on every backend in `VAREK_TEST_BACKENDS`.
+
+mod bad_input;
+mod creation;
+mod descriptors;
+mod differential;
+mod files;
+mod folder_cache;
+mod job;
+mod launches;
+mod lifecycle;
+mod lookups;
+mod network;
+mod races;
+mod renames;
+mod waiting;
