@@ -1,5 +1,6 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod bench;
 mod cache;
 mod ebpf;
 mod run;
@@ -22,6 +23,8 @@ enum Task {
     Run(run::Args),
     /// Run every test, on this host and in both VMs
     Test(test::Args),
+    /// Measure VAREK beside its peers
+    Bench(bench::Args),
     /// Run a command as root in a VM that sees the host's files read-only
     Vm(vm::Args),
     /// Build the BPF programs into the object that the daemon embeds
@@ -35,6 +38,7 @@ fn main() -> ExitCode {
         match Task::parse() {
             Task::Run(args) => run::main(&args),
             Task::Test(args) => test::main(&args),
+            Task::Bench(args) => bench::main(&args),
             Task::Vm(args) => vm::main(args),
             Task::BuildEbpf(args) => ebpf::main(&args),
         }

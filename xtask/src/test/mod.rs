@@ -8,13 +8,13 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs, io, thread};
+use std::{env, fs, io};
 
 use anyhow::Result;
 
 use self::report::{Outcome, Stage, Tally};
 use self::suites::{BEHAVIOUR, Executable, VM_ONLY};
-use crate::vm::{Job, Machine, Series};
+use crate::vm::{self, Job, Machine, Series};
 use crate::{cache, ebpf, workspace};
 
 const NOBODY: u32 = 65534;
@@ -157,7 +157,7 @@ impl Args {
     }
 
     fn in_vms(&self, built: &[Executable]) -> Result<Vec<Outcome>> {
-        let varek = Path::new(crate::vm::GUEST_VAREK);
+        let varek = Path::new(vm::GUEST_VAREK);
         let mut env = self.env(varek, "bpf,notify");
         env.push(("VAREK_DEBUG_OBJECT".into(), ebpf::build_debug()?.into()));
         env.push(("CASE_TIMEOUT_SCALE".into(), EMULATION_SLOWDOWN.into()));
@@ -181,10 +181,7 @@ impl Args {
             let status = machine.run(job, &mut stage, &mut io::stderr());
             stage.finish(status)
         };
-        Ok(thread::scope(|scope| {
-            let threads: Vec<_> = guests.iter().map(|guest| scope.spawn(|| boot(guest))).collect();
-            threads.into_iter().map(|thread| thread.join().expect("a stage does not panic")).collect()
-        }))
+        Ok(vm::in_parallel(&guests, boot))
     }
 }
 

@@ -103,6 +103,14 @@ impl Machine {
     }
 }
 
+/// Gives each guest a thread, and returns their results in order.
+pub fn in_parallel<G: Sync, R: Send>(guests: &[G], run: impl Fn(&G) -> R + Sync) -> Vec<R> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = guests.iter().map(|guest| scope.spawn(|| run(guest))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("running a guest does not panic")).collect()
+    })
+}
+
 fn follow(path: &Path) -> io::Result<File> {
     File::create(path)?;
     File::open(path)

@@ -1,0 +1,5 @@
+VPATH = ../c
+CFLAGS = -O2
+
+program: $(patsubst ../c/%.c,%.o,$(wildcard ../c/*.c))
+	$(CC) -o $@ $^
