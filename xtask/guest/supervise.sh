@@ -6,11 +6,11 @@ exec 4<>/run/vm/exited 5<>/run/vm/relayed
 
 # A background job starts with SIGINT and SIGQUIT ignored, which the command must not inherit.
 run() {
-    /usr/bin/env --default-signal /run/vm/busybox sh "$job/command.sh" </dev/null 3>&- 4>&- 5>&-
+    (exec /usr/bin/env --default-signal /run/vm/busybox sh "$job/command.sh" </dev/null 2>&6 3>&- 4>&- 5>&- 6>&-)
     echo $? >&4
 }
 {
-    { run 2>&1 >&3 | cat >>"$job/stderr" 3>&-; } 3>&1 | cat >>"$job/stdout"
+    { run 6>&1 >&3 | cat >>"$job/stderr" 3>&-; } 3>&1 | cat >>"$job/stdout"
     echo >&5
 } &
 

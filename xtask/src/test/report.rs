@@ -101,7 +101,7 @@ impl Stage {
         let failed_test = line.strip_prefix("---- ").and_then(|rest| rest.strip_suffix(" stdout ----"));
         if let Some(name) = failed_test.or_else(|| line.strip_prefix("FAIL ")) {
             self.outcome.failures.push(name.to_owned());
-        } else if line.starts_with("SKIP") || line.contains("... SKIP") {
+        } else if line.contains("SKIP ") {
             self.skips_in_suite += 1;
         } else if let Some(mut suite) = closing_line(line) {
             let skips = mem::take(&mut self.skips_in_suite).min(suite.passed);

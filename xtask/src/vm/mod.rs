@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
+use tempfile::TempDir;
 
 pub use self::kernel::Series;
 use crate::{cache, workspace};
@@ -77,7 +78,7 @@ impl Machine {
 
     /// Streams the job's output and returns its exit status.
     pub fn run(&self, job: &Job, stdout: &mut dyn Write, stderr: &mut dyn Write) -> Result<u8> {
-        let share = tempfile::Builder::new().prefix("job-").tempdir_in(cache::root()?)?;
+        let share = new_share()?;
         let share = share.path();
         job.write(share, self.kernel)?;
         let (mut guest_out, mut guest_err) = (follow(&share.join("stdout"))?, follow(&share.join("stderr"))?);
@@ -109,6 +110,19 @@ pub fn in_parallel<G: Sync, R: Send>(guests: &[G], run: impl Fn(&G) -> R + Sync)
         let threads: Vec<_> = guests.iter().map(|guest| scope.spawn(|| run(guest))).collect();
         threads.into_iter().map(|thread| thread.join().expect("running a guest does not panic")).collect()
     })
+}
+
+/// The one folder that a guest can write. Those that killed tasks left behind go after a day.
+fn new_share() -> Result<TempDir> {
+    let shares = cache::entry("jobs", |_| Ok(()))?;
+    for share in fs::read_dir(&shares)?.flatten() {
+        let age = share.metadata().and_then(|it| it.modified()).ok().and_then(|time| time.elapsed().ok());
+        if age.is_some_and(|age| age > Duration::from_hours(24)) {
+            // Another task may be removing it too.
+            let _ = fs::remove_dir_all(share.path());
+        }
+    }
+    Ok(tempfile::tempdir_in(shares)?)
 }
 
 fn follow(path: &Path) -> io::Result<File> {
