@@ -181,6 +181,13 @@ impl Site {
         tree
     }
 
+    /// The files of the state folder whose names end like this.
+    pub fn state_files(&self, ending: &str) -> Vec<PathBuf> {
+        let mut find = Command::new("find");
+        find.arg(&self.state).args(["-ignore_readdir_race", "-type", "f", "-name", &format!("*{ending}")]);
+        must_succeed(&mut find).lines().map(PathBuf::from).collect()
+    }
+
     /// Puts `$WORK` and `$SITE` back, so that text from different sites compares equal.
     pub fn abbreviate(&self, text: &str) -> String {
         text.replace(&*self.root.to_string_lossy(), "$SITE").replace("$SITE/work", "$WORK")

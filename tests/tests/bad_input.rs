@@ -52,11 +52,11 @@ fn globs_that_explode_the_table_are_decided_by_the_mediator() {
 fn where_bpf_cannot_load_auto_takes_notify_and_bpf_refuses_to_start() {
     let site = any_site();
     let auto = site.run("").options(&["--backend", "auto"]).shell("true").exited(0).stream();
-    let isolation = &auto.event("run_start").0["isolation"];
-    if isolation["backend"] == "bpf" {
+    let taken = auto.event("run_start").text("backend");
+    if taken == "bpf" {
         return skip("BPF-LSM loads here");
     }
-    assert_eq!(isolation["backend"], "notify");
+    assert_eq!(taken, "notify");
     assert!(!varek_tests::Backend::under_test().contains(&varek_tests::Backend::Bpf), "auto passed over bpf");
     never_starts(&site, site.run("").options(&["--backend", "bpf"])).said("notify");
 }

@@ -12,6 +12,8 @@ const FIRST_TREE: &str = "t/a/a/a=1 t/a/b=2 t/a/.k=3 t/a/c->../b t/b/a=4 t/b/b/ 
 struct Outcome {
     answers: Vec<String>,
     tree: Tree,
+    /// Whether the policy, and not just a file's mode, refused a call.
+    refused: bool,
 }
 
 #[test]
@@ -31,7 +33,7 @@ fn under_a_policy_that_allows_all_a_run_is_as_if_unconfined() {
 
 #[test]
 fn under_random_policies_backends_agree_and_refused_calls_change_nothing() {
-    let mut refusals = 0;
+    let mut any_refused = false;
     for seed in seeds(if in_vm() { 3 } else { 16 }) {
         let mut random = Rng::with_seed(seed);
         let (rules, calls) = (random_rules(&mut random), random_calls(&mut random));
@@ -42,16 +44,16 @@ fn under_random_policies_backends_agree_and_refused_calls_change_nothing() {
             compare(&calls, &outcomes[0], other, &format!("seed {seed}: {backends:?} under\n{rules}"));
         }
 
-        let Outcome { answers, tree } = outcomes.into_iter().next().unwrap();
+        let Outcome { answers, tree, refused } = outcomes.into_iter().next().unwrap();
         let let_through = |(_, answer): &(String, String)| answer != "EACCES" && answer != "EXDEV";
         let (kept, answers): (Vec<_>, Vec<_>) =
             calls.iter().cloned().zip(answers).filter(let_through).unzip();
-        refusals += calls.len() - kept.len();
+        any_refused |= refused;
         let replayed = play(Backend::Notify, &kept, Site::unconfined);
         let what = format!("seed {seed}: {}, then unconfined, under\n{rules}", backends[0]);
-        compare(&kept, &Outcome { answers, tree }, &replayed, &what);
+        compare(&kept, &Outcome { answers, tree, refused }, &replayed, &what);
     }
-    assert!(refusals > 0);
+    assert!(any_refused, "no policy refused anything");
 }
 
 fn seeds(usual: usize) -> Vec<u64> {
@@ -67,8 +69,10 @@ fn play(backend: Backend, calls: &[String], start: impl Fn(&Site) -> Agent) -> O
     let mut agent = start(&site);
     agent.expect("cd t\numask 022");
     let answers = agent.ask_all(calls.iter().map(String::as_str));
-    agent.finish();
-    Outcome { answers, tree: site.tree("", false) }
+    let run = agent.finish();
+    let refused =
+        run.log.is_some() && run.stream().refusals().iter().any(|it| it.object().contains("/work/t/"));
+    Outcome { answers, tree: site.tree("", false), refused }
 }
 
 #[track_caller]

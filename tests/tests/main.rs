@@ -1,9 +1,11 @@
 //! The behaviour of the `varek` binary. Each test runs on every backend in `VAREK_TEST_BACKENDS`.
 
+mod advice;
 mod bad_input;
 mod creation;
 mod descriptors;
 mod differential;
+mod evidence;
 mod files;
 mod folder_cache;
 mod job;
@@ -14,3 +16,4 @@ mod network;
 mod races;
 mod renames;
 mod waiting;
+mod wrapper;

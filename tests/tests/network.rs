@@ -177,8 +177,9 @@ fn the_hosts_unix_sockets_need_a_rule_even_in_the_workspace() {
              pass one other file         -> ok passed
 
              # Taking the name of one of the run's own does not make a socket the run's.
-             rename denied own           -> ok or failure
-             unix-connect own            -> EACCES or ok own"
+             rename denied own
+             unix-connect own            -> EACCES
+             rename own allowed          -> EXDEV"
         ));
         assert_eq!((allowed.take(1), denied.take(0)), (vec!["sent".to_owned()], vec![]));
     });
