@@ -2,8 +2,11 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use varek_policy::{Layers, Role};
+
+use crate::CertifiedTable;
 
 /// Why a question is SATISFIED. As text: `3/-;_;17/g:3-5,5-6@0x1`, a step per layer and then the flag word.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -13,6 +16,8 @@ pub struct Certificate {
     pub steps: Vec<Option<Step>>,
     /// For a lookup that passes because some open does, that open's flags.
     pub word: Option<u32>,
+    /// For two folders under different rules, the table in which they share a state. It has no text form.
+    pub table: Option<Arc<CertifiedTable>>,
 }
 
 /// One layer's part: a record's `cert_rule` and `cert_witness`.
@@ -70,7 +75,11 @@ impl FromStr for Certificate {
             None if text == "_" => Ok(None),
             None => Err(Malformed),
         };
-        Ok(Self { steps: steps.split_terminator(';').map(step).collect::<Result<_, _>>()?, word })
+        Ok(Self {
+            steps: steps.split_terminator(';').map(step).collect::<Result<_, _>>()?,
+            word,
+            table: None,
+        })
     }
 }
 

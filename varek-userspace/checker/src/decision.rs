@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use varek_policy::{Kind, Layers, Question, Role, Rule, Verb, Verdict};
 
-use crate::matching::{Hit, Index, matches, witnessed};
+use crate::matching::{Hit, Index, literal_start, matches, witnessed};
+use crate::residual::{PATH_KINDS, Positions};
 use crate::{Certificate, Rejected, Step, words};
 
 const MAX_PATH: usize = 4095;
@@ -80,7 +81,7 @@ impl Checker {
     pub fn check(&self, question: &Question, certificate: &Certificate) -> Result<(), Rejected> {
         match *question {
             Question::GainsNothing { from, to } => return self.gains_nothing(from, to),
-            Question::SameBeneath { one, other } => return self.same_beneath(one, other),
+            Question::SameBeneath { one, other } => return self.same_beneath(one, other, certificate),
             _ => {}
         }
         let object = self.object(question)?;
@@ -146,16 +147,30 @@ impl Checker {
     }
 
     fn gains_nothing(&self, from: &[u8], to: &[u8]) -> Result<(), Rejected> {
-        let kinds = [Kind::Path, Kind::Exec, Kind::Unix];
-        let (old, new) = (self.find(&kinds, from)?, self.find(&kinds, to)?);
+        let (old, new) = (self.find(PATH_KINDS, from)?, self.find(PATH_KINDS, to)?);
         let mut words = words::made_of(old.tested_bits() | new.tested_bits());
         let gains = words.any(|word| new.opens(word) && !old.opens(word))
             || new.named_rights().into_iter().zip(old.named_rights()).any(|(new, old)| new && !old);
         if gains { Err(Rejected::Gains) } else { Ok(()) }
     }
 
-    fn same_beneath(&self, one: &[u8], other: &[u8]) -> Result<(), Rejected> {
-        if one == other { Ok(()) } else { Err(Rejected::Unlike) }
+    fn same_beneath(&self, one: &[u8], other: &[u8], certificate: &Certificate) -> Result<(), Rejected> {
+        if one.len().max(other.len()) > MAX_PATH || self.layers.0.is_empty() {
+            return Err(Rejected::Undecidable);
+        }
+        let folders = [one, other].map(|name| [name, b"/"].concat());
+        let alike = match &certificate.table {
+            Some(table) => table.equates(&self.layers, &folders[0], &folders[1]),
+            None => {
+                let mut positions = Positions::new();
+                let start = positions.start(&self.layers, PATH_KINDS, None, |pattern| {
+                    let start = literal_start(pattern).0;
+                    folders.iter().any(|folder| folder.starts_with(start) || start.starts_with(folder))
+                })?;
+                positions.walk(&start, &folders[0]) == positions.walk(&start, &folders[1])
+            }
+        };
+        if alike { Ok(()) } else { Err(Rejected::Unlike) }
     }
 }
 

@@ -7,11 +7,15 @@
 mod certificate;
 mod decision;
 pub mod filter;
+mod layout;
 mod matching;
+mod residual;
+mod table;
 mod words;
 
 pub use certificate::{Certificate, Malformed, Step, Witness};
 pub use decision::{Call, Certified, Checker};
+pub use table::{CertifiedTable, TableCertificate, check_table};
 
 /// Why a certificate proves nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -32,4 +36,16 @@ pub enum Rejected {
     Gains,
     #[error("nothing shows that the rules beneath the two names are alike")]
     Unlike,
+    #[error("the table is malformed: {0}")]
+    Layout(&'static str),
+    #[error("the table does not tell apart flag words that a rule does")]
+    FlagClasses,
+    #[error("the table's moves do not follow the rules, or the certificate does not cover them all")]
+    NotInductive,
+    #[error("the rights of table state {state} are not what the rules say")]
+    Rights { state: u32 },
+    #[error("table state {state} joins paths that some layer treats differently")]
+    RenameClass { state: u32 },
+    #[error("the rules or the certificate are larger than any that VAREK compiles")]
+    TooBig,
 }

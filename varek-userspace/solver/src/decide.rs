@@ -7,6 +7,8 @@ use varek_common::address::Endpoint;
 use varek_common::{MAX_PATH, flags};
 use varek_policy::{Kind, Layers, Question, Role, Rule, RuleId, Verb, Verdict};
 
+use crate::beneath::Beneath;
+use crate::explore::PATH_KINDS;
 use crate::glob;
 use crate::index::{Index, Match};
 use crate::words::{tested_bits, words};
@@ -14,6 +16,7 @@ use crate::words::{tested_bits, words};
 pub struct Solver {
     layers: Arc<Layers>,
     index: Index,
+    beneath: Beneath,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,14 +29,14 @@ pub struct Ruling {
 }
 
 impl Ruling {
-    fn bare(verdict: Verdict) -> Self {
+    pub(crate) fn bare(verdict: Verdict) -> Self {
         Self { verdict, rule: None, certificate: Certificate::default() }
     }
 }
 
 impl Solver {
     pub fn new(layers: Arc<Layers>) -> Self {
-        Self { index: Index::new(&layers), layers }
+        Self { index: Index::new(&layers), layers, beneath: Beneath::default() }
     }
 
     pub fn layers(&self) -> &Arc<Layers> {
@@ -60,9 +63,7 @@ impl Solver {
             }
             Question::Listen(address) => self.endpoint(Kind::Listen, address.into())?,
             Question::GainsNothing { from, to } => self.gains_nothing(from, to)?,
-            Question::SameBeneath { one, other } => {
-                (one == other).then(|| Ruling::bare(Verdict::Satisfied))?
-            }
+            Question::SameBeneath { one, other } => self.beneath.compare(&self.layers, one, other)?,
         })
     }
 
@@ -79,7 +80,6 @@ impl Solver {
 
     /// A refusal names the rule that withholds the gained right from the old name.
     fn gains_nothing(&self, from: &[u8], to: &[u8]) -> Option<Ruling> {
-        const KINDS: &[Kind] = &[Kind::Path, Kind::Exec, Kind::Unix];
         const NAMED_RIGHTS: [fn(&Found) -> Ruling; 5] = [
             |found| found.lookup(),
             |found| found.map(),
@@ -87,7 +87,7 @@ impl Solver {
             |found| found.launch(false, worst_arguments),
             |found| found.granted_launch(),
         ];
-        let (old, new) = (self.find(KINDS, from)?, self.find(KINDS, to)?);
+        let (old, new) = (self.find(PATH_KINDS, from)?, self.find(PATH_KINDS, to)?);
         if old.matches.iter().map(|found| found.id).eq(new.matches.iter().map(|found| found.id)) {
             return Some(Ruling::bare(Verdict::Satisfied));
         }

@@ -1,0 +1,23 @@
+//! A policy's `expect` lines.
+
+use varek_policy::{Expectation, Verb, Verdict};
+
+use crate::{Ruling, Solver};
+
+/// An expectation that does not hold, and what was decided instead.
+#[derive(Clone, Debug)]
+pub struct Unmet<'a> {
+    pub expectation: &'a Expectation,
+    pub ruling: Ruling,
+}
+
+/// The expectations that do not hold, in order. `expect deny` is met by UNKNOWN too, since the call is refused.
+pub fn check_expectations<'a>(solver: &Solver, expectations: &'a [Expectation]) -> Vec<Unmet<'a>> {
+    expectations
+        .iter()
+        .map(|expectation| Unmet { expectation, ruling: solver.decide(&expectation.question()) })
+        .filter(|tried| {
+            (tried.ruling.verdict == Verdict::Satisfied) != (tried.expectation.verb == Verb::Allow)
+        })
+        .collect()
+}
