@@ -1,8 +1,10 @@
 //! The signed verdict stream: writing, redaction, audit and exports.
 
+mod audit;
 mod chain;
 mod decision;
 mod error;
+mod export;
 mod files;
 mod json;
 mod key;
@@ -11,12 +13,17 @@ mod reason;
 mod redact;
 mod refusals;
 mod rules;
+mod runs;
 mod text;
 mod write;
 
+pub use audit::{AnchoredRun, AuditOptions, Follow, Integrity, Pin, Report, Tally, anchored_runs, audit};
 pub use chain::sha256_hex;
 pub use decision::{Decision, Via, now_ns};
 pub use error::Error;
+pub use export::{
+    OCSF_VERSION, audit_bundle, export_bundle, export_cyclonedx, export_ocsf, verify_signed_json,
+};
 pub use files::{is_live, utc};
 pub use json::to_json;
 pub use key::{PublicKey, SigningKey};
@@ -24,6 +31,7 @@ pub use read::{DecisionRecord, Entry, Event, Place, Reader, Record, Subject, act
 pub use reason::{Ground, Reason};
 pub use redact::{MARK, redact, redact_argv};
 pub use refusals::{Counts, Refusal, Refusals};
+pub use runs::{RunInfo, RunState, find_stream, list_runs};
 pub use text::{display_path, display_safe};
 pub use write::{Inherited, Operator, Options, Policy, Retention, RunStart, Stream, Summary};
 

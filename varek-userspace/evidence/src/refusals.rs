@@ -8,7 +8,7 @@ use varek_common::{Action, flags};
 use varek_policy::{Origin, Role, RuleId, Verdict};
 
 use crate::redact::redact;
-use crate::{Decision, DecisionRecord, Policy};
+use crate::{Decision, DecisionRecord, Policy, Reason, display_safe};
 
 /// Calls, not records: a folded record counts for all of its repeats.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,6 +60,21 @@ impl Refusal {
             Some(_) => "read",
             None => &self.action,
         }
+    }
+
+    /// One line, safe to print: the rule and where it stands, or else the reason.
+    pub fn cause(&self) -> String {
+        let Some((_, rule)) = &self.rule else {
+            let reason = match Reason::from_name(&self.reason) {
+                Some(Reason::DefaultDenyUnknown) => "no rule allows it".into(),
+                _ => display_safe(self.reason.replace('_', " ")),
+            };
+            return self.policy_line.map(|line| format!("line {line}: {reason}")).unwrap_or(reason);
+        };
+        let line = self.policy_line.map(|line| format!(":{line}")).unwrap_or_default();
+        let because = rule.because.as_ref().filter(|because| !rule.text.contains(*because));
+        let because = because.map(|because| format!(" (because {because})")).unwrap_or_default();
+        varek_policy::printable(&redact(format!("{}{line}: {}{because}", rule.file, rule.text).as_bytes()))
     }
 }
 

@@ -37,9 +37,9 @@ struct StoredRule<'a> {
     because: Option<Cow<'a, str>>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 #[serde(untagged)]
-enum StoredToken<'a> {
+pub enum StoredToken<'a> {
     Text(Cow<'a, str>),
     /// An index into [`WILDCARDS`].
     Wildcard(usize),
@@ -103,7 +103,7 @@ fn restore_layer(layer: StoredLayer) -> Option<Layer> {
     Some(Layer { role: layer.role, rules: rules.collect::<Option<_>>()? })
 }
 
-fn store_patterns(patterns: &[Pattern]) -> Vec<Vec<StoredToken<'_>>> {
+pub fn store_patterns(patterns: &[Pattern]) -> Vec<Vec<StoredToken<'_>>> {
     patterns.iter().map(|pattern| pattern.0.iter().map(store_token).collect()).collect()
 }
 

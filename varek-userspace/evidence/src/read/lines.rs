@@ -38,6 +38,7 @@ pub struct Lines {
     pub stream: PathBuf,
     pub place: Place,
     segment: Segment,
+    rotates: bool,
     line: Vec<u8>,
     /// Whether `line` was handed out, as opposed to still lacking its end.
     whole: bool,
@@ -56,9 +57,18 @@ impl Lines {
     pub fn open(stream: &Path) -> Result<Self, Error> {
         // Segments lie beside the file, not beside a link to it. A pipe has no such path.
         let stream = fs::canonicalize(stream).unwrap_or_else(|_| stream.into());
-        let segment = Segment::open(&stream, 1)?;
+        Ok(Self::starting_with(Segment::open(&stream, 1)?, stream, true))
+    }
+
+    /// A file that has no segments, whatever lies beside it.
+    pub fn single(path: &Path) -> Result<Self, Error> {
+        let segment = Segment::new(File::open(path).doing("open", path)?, path.into(), 1, true)?;
+        Ok(Self::starting_with(segment, path.into(), false))
+    }
+
+    fn starting_with(segment: Segment, stream: PathBuf, rotates: bool) -> Self {
         let place = Place { file: segment.path.as_path().into(), line: 0 };
-        Ok(Self { stream, place, segment, line: Vec::new(), whole: false })
+        Self { stream, place, segment, rotates, line: Vec::new(), whole: false }
     }
 
     /// Moves to the next line, if there is one yet.
@@ -79,7 +89,7 @@ impl Lines {
                 && serde_json::from_slice::<serde::de::IgnoredAny>(&self.line).is_ok()
             {
                 break;
-            } else if self.is_newest() {
+            } else if !self.rotates || self.is_newest() {
                 return Ok(false);
             } else if self.segment.open {
                 // It was rotated just now, and may have grown first.
@@ -125,27 +135,24 @@ impl Segment {
         let newest = File::open(stream).doing("open the stream", stream)?;
         let plain = segment_path(stream, number);
         let packed = with_suffix(&plain, COMPRESSED);
-        let mut found = (newest, stream.to_owned());
         for path in [plain, packed] {
             match File::open(&path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                opened => {
-                    found = (opened.doing("open the segment", &path)?, path);
-                    break;
-                }
+                opened => return Self::new(opened.doing("open the segment", &path)?, path, number, false),
             }
         }
-        let (file, path) = found;
+        Self::new(newest, stream.into(), number, true)
+    }
+
+    fn new(file: File, path: PathBuf, number: u32, open: bool) -> Result<Self, Error> {
         let metadata = file.metadata().doing("examine", &path)?;
         if metadata.is_dir() {
-            return Err(Error::file(&path, "is a folder, not a stream"));
+            return Err(Error::file(&path, "is a folder, not a file of records"));
         }
+        let packed = path.as_os_str().as_encoded_bytes().ends_with(COMPRESSED.as_bytes());
         let source: Box<dyn Read + Send> =
-            match path.as_os_str().as_encoded_bytes().ends_with(COMPRESSED.as_bytes()) {
-                true if path != stream => Box::new(MultiGzDecoder::new(file)),
-                _ => Box::new(file),
-            };
-        let (identity, open) = ((metadata.dev(), metadata.ino()), path == stream);
+            if packed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+        let identity = (metadata.dev(), metadata.ino());
         Ok(Self { number, path, identity, open, source: BufReader::with_capacity(1 << 16, source) })
     }
 }

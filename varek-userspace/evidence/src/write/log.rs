@@ -92,7 +92,7 @@ pub fn push_fields(line: &mut Vec<u8>, mut object: Value) {
     }
 }
 
-fn redact_value(value: &mut Value) {
+pub fn redact_value(value: &mut Value) {
     match value {
         Value::String(text) => *text = redact_str(text).into_owned(),
         Value::Array(items) => items.iter_mut().for_each(redact_value),

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use self::anchor::Anchor;
+pub(crate) use self::log::redact_value;
 use self::log::{Log, push_fields};
 pub use self::options::{Inherited, Operator, Options, Policy, RunStart};
 use self::pending::Pending;

@@ -43,6 +43,9 @@ impl Segments {
         let (Some(parent), Some(name)) = (path.parent(), path.file_name().map(PathBuf::from)) else {
             return Err(Error::file(&path, "cannot hold a stream; name a file"));
         };
+        if name.as_os_str().as_encoded_bytes().ends_with(COMPRESSED.as_bytes()) {
+            return Err(Error::file(&path, "would be taken for a compressed file; choose another name"));
+        }
         let handle = open(parent, OFlag::O_PATH | OFlag::O_DIRECTORY | OFlag::O_CLOEXEC, Mode::empty());
         let folder = Folder { handle: handle.doing("open the folder", parent)?, closed_bytes: 0.into() };
         let file = match folder.create(&name) {

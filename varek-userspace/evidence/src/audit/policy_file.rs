@@ -1,0 +1,65 @@
+//! Holds a stream against a policy file.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use varek_policy::{Layer, MAX_POLICY_BYTES, Role, Rule, Verb, parse_layer};
+
+use crate::error::Doing;
+use crate::{Error, Policy, display_path, rules, sha256_hex};
+
+pub struct PolicyFile {
+    pub name: String,
+    pub sha256: String,
+    pub text: Vec<u8>,
+}
+
+impl PolicyFile {
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let (file, mut text) = (File::open(path).doing("open the policy", path)?, Vec::new());
+        file.take(MAX_POLICY_BYTES as u64 + 1).read_to_end(&mut text).doing("read the policy", path)?;
+        Ok(Self { name: display_path(path), sha256: sha256_hex(&text), text })
+    }
+
+    /// The file that the stream names, if it is still there and unchanged.
+    pub fn named_by(policy: &Policy) -> Option<Self> {
+        let path = Some(Path::new(&policy.path)).filter(|path| path.is_file())?;
+        Self::read(path).ok().filter(|file| file.sha256 == policy.sha256)
+    }
+
+    pub fn layer(&self) -> Result<Layer, varek_policy::Error> {
+        parse_layer(Role::Policy, &self.name, &self.text)
+    }
+
+    /// A matching digest is not enough, since the audit decides by the rules that the stream carries. Gives a note
+    /// on what the file does not account for.
+    pub fn compare(&self, policy: &Policy) -> Result<Option<String>, String> {
+        let Ok(layer) = self.layer() else {
+            return Ok(Some(format!(
+                "{} uses variables or other files, so only its digest was compared",
+                self.name
+            )));
+        };
+        let own = policy.deciding(false).0.iter().filter(|layer| layer.role == Role::Policy);
+        let mut expected = layer.rules.iter().peekable();
+        let mut others = 0;
+        for carried in own.flat_map(|layer| &layer.rules) {
+            let found = expected.next_if(|rule| is_same(rule, carried)).is_some();
+            others += usize::from(!found && carried.verb == Verb::Allow && !carried.flags.lookup);
+        }
+        match expected.next() {
+            Some(rule) => Err(format!("the stream's rules lack line {} of {}", rule.origin.line, self.name)),
+            None => Ok((others > 0)
+                .then(|| format!("the run also had {others} allow rules that {} lacks", self.name))),
+        }
+    }
+}
+
+/// Loading a policy adds a rule's forms through symbolic links after those that were written.
+fn is_same(written: &Rule, carried: &Rule) -> bool {
+    let head = |rule: &Rule| (rule.origin.line, rule.verb, rule.kind, rule.flags);
+    head(written) == head(carried)
+        && rules::store_patterns(&carried.patterns).starts_with(&rules::store_patterns(&written.patterns))
+        && rules::store_patterns(&carried.argv) == rules::store_patterns(&written.argv)
+}

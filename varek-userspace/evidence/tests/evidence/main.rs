@@ -1,0 +1,9 @@
+//! The stream, end to end, with the real solver and checker.
+
+mod exports;
+mod fixture;
+mod forgery;
+mod redaction;
+mod tampering;
+mod upstream;
+mod writing;
