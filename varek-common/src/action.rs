@@ -63,6 +63,9 @@ impl Action {
 
     /// Whether the call can change what every hard link to the object shares.
     pub const fn changes_inode(self) -> bool {
-        matches!(self, Self::Open | Self::Truncate | Self::Chmod | Self::Chown | Self::Utime | Self::WriteXattr)
+        matches!(
+            self,
+            Self::Open | Self::Truncate | Self::Chmod | Self::Chown | Self::Utime | Self::WriteXattr
+        )
     }
 }

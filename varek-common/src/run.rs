@@ -2,7 +2,6 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// A run's slot is its cgroup's id modulo this.
 pub const RUN_SLOTS: usize = 4096;
 pub const TABLE_SLOTS: usize = 4096;
 pub const RING_BYTES: usize = 2 << 20;
@@ -11,6 +10,12 @@ pub const WAKE_BYTES: u64 = 64 << 10;
 
 /// The depth of the cgroup that holds every run's. A run's own is one deeper.
 pub const RUNS_CGROUP_LEVEL: i32 = 1;
+
+/// The slot of the run in a cgroup. Hashed, because cgroup ids advance in even strides.
+#[inline(always)]
+pub const fn slot_of(cgroup: u64) -> u32 {
+    (cgroup.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - RUN_SLOTS.ilog2())) as u32
+}
 
 /// Every field is a whole word, so that the daemon can change each atomically under running hooks.
 #[derive(Clone, Copy, Pod, Zeroable)]

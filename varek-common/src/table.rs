@@ -45,12 +45,10 @@ impl Header {
     /// The right that an open with these flags needs, or none if no rule can allow it.
     #[inline(always)]
     pub fn right_to_open(&self, word: u32) -> Rights {
-        if !flags::decidable(word) {
-            return Rights::NONE;
-        }
         let share = |byte: usize| self.flag_index[byte][(word >> (8 * byte)) as usize & 0xff];
         let index = usize::from(share(0) | share(1) | share(2)) % self.flag_class.len();
-        Rights((1 << (self.flag_class[index] % 32)) & Rights::EVERY_OPEN.0)
+        // No early return: knowing the word's range, the compiler would drop masks that the verifier needs.
+        Rights((u32::from(flags::decidable(word)) << (self.flag_class[index] % 32)) & Rights::EVERY_OPEN.0)
     }
 }
 

@@ -14,11 +14,13 @@ const INDEX_BITS: u32 = 16;
 pub const CACHE_ENTRIES: usize = 1 << INDEX_BITS;
 
 /// A path that the reader has been told of: its number, its length, and the automaton's state after it.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(transparent)]
 pub struct Place(pub u64);
 
 impl Place {
+    /// For an object that could not be named.
+    pub const NONE: Self = Self(0);
     const STATE_BITS: u32 = 27;
     const LEN_BITS: u32 = 13;
 
@@ -38,7 +40,7 @@ impl Place {
     }
 
     #[inline(always)]
-    pub fn state(self) -> u32 {
+    pub const fn state(self) -> u32 {
         self.0 as u32 % (1 << Self::STATE_BITS)
     }
 }

@@ -5,17 +5,16 @@
 //! mean that the path was really this at one instant between them.
 
 use varek_common::MAX_PATH;
-use varek_common::event::{Outcome, PLACE, PLACE_NUMBERS, PlaceRecord, ROOT};
+use varek_common::event::{Outcome, PLACE, PLACE_NUMBERS, PlaceRecord, ROOT, SHORT_NAME};
 use varek_common::kernel::Field;
 use varek_common::run::Ticket;
-use varek_common::table::Table;
 
 use crate::cache::{self, Folder, Place};
 use crate::kernel::{Kernel, Path, Raw, Typed};
-use crate::machine::{Step, opaque, unknown_zero};
+use crate::machine::{Step, opaque};
 use crate::maps::hash_key;
 use crate::run::Run;
-use crate::table::Chunked;
+use crate::table::{Entry, FROM_ROOT};
 
 const ATTEMPTS: u64 = 16;
 /// Every name takes two bytes of a path, and may have a mount on it.
@@ -59,68 +58,64 @@ pub fn climb(run: Run, path: Path<Raw>, role: As) -> Result<Place, Failure> {
     }
 }
 
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn climb_until_settled(ticket: u64, mount: u64, dentry: u64, slash: u64) -> u64 {
-    let mut attempt = 0;
-    loop {
-        // A retry does without the cache, so that other runs' renames cannot keep it from settling.
-        let result = climb_once(ticket, mount, dentry, slash, u64::from(attempt == 0));
-        attempt = opaque(attempt + 1);
-        if result != Failure::Unsettled as u64 || attempt >= ATTEMPTS {
-            return result;
-        }
-    }
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn climb_once(ticket: u64, mount: u64, dentry: u64, slash: u64, use_cache: u64) -> u64 {
-    let start = Path { mount: Raw(mount), dentry: Raw(dentry) };
-    let Some(run) = Run::with(Ticket(ticket)) else { return Failure::Unsettled as u64 };
-    let moves = cache::moves().get();
-    let measured = Measure::from(run, start, moves, use_cache);
-    if measured.end <= Failure::Unsettled as u64 && measured.end != AT_ROOT {
-        return measured.end;
-    }
-    let folder = Folder { mount, dentry, inode: start.inode().0 };
-    let Some(stamp) = folder.stamp(run, moves) else { return Failure::Unsettled as u64 };
-    let route = Route { hash: measured.cursor.hash, len: measured.len, steps: measured.steps, base: measured.end };
-    let watched = measured.unwatched == 0;
-    let announced = if route.len <= SHORT_TEXT as u64 {
-        announce::<SHORT_TEXT>(run, start, route, slash)
-    } else {
-        announce::<LONG_TEXT>(run, start, route, slash)
-    };
-    match announced {
-        Ok(_) if route.base != AT_ROOT && cache::moves().get() != moves => Failure::Unsettled as u64,
-        Ok(place) => {
-            if slash != 0 && watched && folder.inode != 0 {
-                folder.remember(run, stamp, place);
-            }
-            place.0
-        }
-        Err(failure) => failure as u64,
-    }
-}
-
-const AT_ROOT: u64 = 0;
-
-/// What the first pass found.
-#[derive(Clone, Copy)]
-struct Route {
-    hash: u64,
-    len: u64,
-    steps: u64,
-    /// [`AT_ROOT`], or the cached [`Place`] at which it stopped.
-    base: u64,
-}
-
-/// A position on the way up.
-struct Cursor {
+/// The variables of one climb. The passes reach them through a global function's argument, so the verifier assumes
+/// nothing about their values, and they take the 512-byte stack only once.
+#[repr(C)]
+struct Climb {
+    ticket: u64,
+    start: Path<Raw>,
     at: Path<Raw>,
     mount_root: Raw,
     hash: u64,
+    /// [`cache::moves`] when the climb began.
+    moves: u64,
+    /// Where the first pass stopped: [`AT_ROOT`], a [`Failure`] or a cached [`Place`].
+    base: u64,
+    /// Of the text above the base, with a `/` after every name.
+    len: u32,
+    state: u32,
+    steps: u16,
+    use_cache: bool,
+    /// Whether the result is a folder whose every ancestor is watched.
+    cacheable: bool,
+}
+
+const AT_ROOT: u64 = 0;
+const UNSETTLED: u64 = Failure::Unsettled as u64;
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn climb_until_settled(ticket: u64, mount: u64, dentry: u64, slash: u64) -> u64 {
+    let start = Path { mount: Raw(mount), dentry: Raw(dentry) };
+    let (hash, moves, base, len, state, steps) = (0, 0, 0, 0, 0, 0);
+    let mut climb = Climb {
+        ticket,
+        start,
+        at: start,
+        mount_root: Raw(0),
+        hash,
+        moves,
+        base,
+        len,
+        state,
+        steps,
+        use_cache: true,
+        cacheable: false,
+    };
+    let mut attempt = 0;
+    loop {
+        // A retry does without the cache, so that other runs' renames cannot keep it from settling.
+        (climb.use_cache, climb.cacheable) = (attempt == 0, slash != 0);
+        let result = match measure(&raw mut climb) {
+            failure @ 1..=UNSETTLED => failure,
+            _ if climb.len as usize <= SHORT_TEXT => announce_short(&raw mut climb, slash),
+            _ => announce_long(&raw mut climb, slash),
+        };
+        attempt = opaque(attempt + 1);
+        if result != UNSETTLED || attempt >= ATTEMPTS {
+            return result;
+        }
+    }
 }
 
 /// A dentry's place in its parent.
@@ -131,10 +126,12 @@ struct Link {
     is_process: bool,
 }
 
-impl Cursor {
+impl Climb {
     #[inline(always)]
-    fn new(at: Path<Raw>) -> Self {
-        Self { at, mount_root: at.mount.follow(Field::VfsmountRoot), hash: unknown_zero() }
+    fn rewind(&mut self) {
+        self.at = self.start;
+        self.mount_root = self.at.mount.follow(Field::VfsmountRoot);
+        self.hash = 0;
     }
 
     /// Moves from a mount's root to its mount point. Returns false on the topmost mount.
@@ -151,12 +148,9 @@ impl Cursor {
     fn link(&self) -> Link {
         let dentry = self.at.dentry;
         let parent = dentry.follow(Field::DentryParent);
-        let len = u64::from(dentry.get::<u32>(Field::DentryNameLen));
-        let is_process = parent == self.mount_root && dentry.is_in_procfs() && {
-            let first = dentry.follow(Field::DentryName).read::<u8>();
-            first.is_ascii_digit() && (first, len) != (b'1', 1)
-        };
-        Link { parent, len: if is_process { 4 } else { len }, is_process }
+        let is_process = parent == self.mount_root && is_process_folder(dentry.0) != 0;
+        let len = if is_process { 4 } else { dentry.get::<u32>(Field::DentryNameLen).into() };
+        Link { parent, len, is_process }
     }
 
     #[inline(always)]
@@ -165,77 +159,80 @@ impl Cursor {
         self.hash = (mixed ^ u64::from(sequence)).wrapping_mul(hash_key()).rotate_left(29);
         self.at.dentry = parent;
     }
-}
-
-/// The first pass.
-struct Measure {
-    cursor: Cursor,
-    run: Run,
-    root: Path<Raw>,
-    moves: u64,
-    use_cache: u64,
-    unwatched: u64,
-    len: u64,
-    steps: u64,
-    /// [`AT_ROOT`], a [`Failure`] or a cached [`Place`].
-    end: u64,
-}
-
-impl Measure {
-    #[inline(always)]
-    fn from(run: Run, start: Path<Raw>, moves: u64, use_cache: u64) -> Self {
-        let root = Path::new(Typed::current_task().follow(Field::TaskFs).at(Field::FsRoot));
-        let mut measure = Self {
-            cursor: Cursor::new(start),
-            run,
-            root: Path { mount: root.mount.raw(), dentry: root.dentry.raw() },
-            moves,
-            use_cache,
-            unwatched: unknown_zero(),
-            len: unknown_zero(),
-            steps: unknown_zero(),
-            end: unknown_zero() + Failure::TooLong as u64,
-        };
-        measure.repeat(MAX_STEPS);
-        measure
-    }
 
     #[inline(always)]
-    fn stop(&mut self, end: u64) -> bool {
-        self.end = end;
+    fn stop(&mut self, base: u64) -> bool {
+        self.base = base;
         false
     }
+
+    #[inline(always)]
+    fn folder(path: Path<Raw>) -> Folder {
+        Folder { mount: path.mount.0, dentry: path.dentry.0, inode: path.inode().0 }
+    }
 }
 
-impl Step for Measure {
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn is_process_folder(dentry: u64) -> u32 {
+    let dentry = Raw(dentry);
+    let is_number = || {
+        let [first, second] = dentry.follow(Field::DentryName).read::<[u8; 2]>();
+        first.is_ascii_digit() && (first, second) != (b'1', 0)
+    };
+    (dentry.is_in_procfs() && is_number()).into()
+}
+
+/// The first pass. Returns the climb's base.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn measure(climb: *mut Climb) -> u64 {
+    // SAFETY: the caller lends its own variable.
+    let Some(climb) = (unsafe { climb.as_mut() }) else { return UNSETTLED };
+    let root = Path::new(Typed::current_task().follow(Field::TaskFs).at(Field::FsRoot));
+    climb.rewind();
+    (climb.moves, climb.base, climb.len) = (cache::moves().get(), Failure::TooLong as u64, 0);
+    let mut measure = Measure { climb, root: root.raw() };
+    measure.repeat(MAX_STEPS);
+    measure.climb.base
+}
+
+struct Measure<'a> {
+    climb: &'a mut Climb,
+    root: Path<Raw>,
+}
+
+impl Step for Measure<'_> {
     #[inline(always)]
     fn step(&mut self, index: u64) -> bool {
-        self.steps = index;
-        let at = self.cursor.at;
-        if at.dentry == self.root.dentry && at.mount == self.root.mount {
-            return self.stop(AT_ROOT);
+        let climb = &mut *self.climb;
+        climb.steps = index as u16;
+        if climb.at.dentry == self.root.dentry && climb.at.mount == self.root.mount {
+            return climb.stop(AT_ROOT);
         }
-        let sequence = at.dentry.get::<u32>(Field::DentrySeq);
-        let inode = at.inode();
-        let folder = Folder { mount: at.mount.0, dentry: at.dentry.0, inode: inode.0 };
-        if self.len != 0
-            && self.use_cache != 0
-            && let Some(place) = folder.recall(self.run, self.moves)
+        let sequence = climb.at.dentry.get::<u32>(Field::DentrySeq);
+        let folder = Climb::folder(climb.at);
+        if climb.len != 0
+            && climb.use_cache
+            && let Some(place) =
+                Run::with(Ticket(climb.ticket)).and_then(|run| folder.recall(run, climb.moves))
         {
-            return self.stop(place.0);
+            return climb.stop(place.0);
         }
-        if at.dentry == self.cursor.mount_root {
-            return self.cursor.cross_mount() || self.stop(Failure::Foreign as u64);
+        if climb.at.dentry == climb.mount_root {
+            return climb.cross_mount() || climb.stop(Failure::Foreign as u64);
         }
-        self.unwatched |= u64::from(!cache::watch(inode.get(Field::InodeNumber), self.moves));
-        let link = self.cursor.link();
-        if link.parent == at.dentry {
-            return self.stop(Failure::Foreign as u64);
+        if climb.cacheable && !cache::watch(Raw(folder.inode).get(Field::InodeNumber), climb.moves) {
+            climb.cacheable = false;
+        }
+        let link = climb.link();
+        if link.parent == climb.at.dentry {
+            return climb.stop(Failure::Foreign as u64);
         }
         // An odd count means a move in progress; cleared, it cannot match the second pass.
-        self.cursor.rise(link.parent, sequence & !1);
-        self.len += link.len + 1;
-        self.len <= LONG_TEXT as u64 && link.len < NAME_ROOM as u64
+        climb.rise(link.parent, sequence & !1);
+        climb.len += link.len as u32 + 1;
+        climb.len as usize <= LONG_TEXT && link.len < NAME_ROOM as u64
     }
 }
 
@@ -247,23 +244,23 @@ struct Announcement<const N: usize> {
     slack: [u8; NAME_ROOM],
 }
 
-/// The second pass, which fills the text from its end.
-struct Spell<const N: usize> {
-    cursor: Cursor,
+/// The second pass, which fills the text from its end and counts the climb's length down to nothing.
+struct Spell<'a, const N: usize> {
+    climb: &'a mut Climb,
     text: *mut u8,
-    room: u64,
 }
 
-impl<const N: usize> Step for Spell<N> {
+impl<const N: usize> Step for Spell<'_, N> {
     #[inline(always)]
     fn step(&mut self, _: u64) -> bool {
-        let dentry = self.cursor.at.dentry;
-        if dentry == self.cursor.mount_root {
-            return self.cursor.cross_mount();
+        let climb = &mut *self.climb;
+        let dentry = climb.at.dentry;
+        if dentry == climb.mount_root {
+            return climb.cross_mount();
         }
-        let link = self.cursor.link();
-        let Some(room) = self.room.checked_sub(link.len + 1) else { return false };
-        self.room = room;
+        let link = climb.link();
+        let Some(room) = u64::from(climb.len).checked_sub(link.len + 1) else { return false };
+        climb.len = room as u32;
         let name = self.text.wrapping_add(opaque(room) as usize % N);
         let len = opaque(link.len) % NAME_ROOM as u64;
         // SAFETY: the offset is under `N` and the length under `NAME_ROOM`, which the record has room for.
@@ -277,59 +274,92 @@ impl<const N: usize> Step for Spell<N> {
             }
             name.add(len as usize).write_volatile(b'/');
         }
-        self.cursor.rise(link.parent, dentry.get(Field::DentrySeq));
+        climb.rise(link.parent, dentry.get(Field::DentrySeq));
         true
     }
 }
 
-struct Walk<const N: usize> {
-    table: Chunked,
-    text: *const u8,
-    /// 0, which is no state, once the table has failed.
-    state: u64,
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn announce_short(climb: *mut Climb, slash: u64) -> u64 {
+    // SAFETY: the caller lends its own variable.
+    unsafe { climb.as_mut() }.and_then(|climb| announce::<SHORT_TEXT>(climb, slash)).unwrap_or(UNSETTLED)
 }
 
-impl<const N: usize> Step for Walk<N> {
-    #[inline(always)]
-    fn step(&mut self, index: u64) -> bool {
-        // SAFETY: the text has `N` bytes.
-        let byte = unsafe { self.text.add(opaque(index) as usize % N).read() };
-        self.state = self.table.step(self.state as u32, byte).unwrap_or(0).into();
-        self.state != 0
-    }
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn announce_long(climb: *mut Climb, slash: u64) -> u64 {
+    // SAFETY: the caller lends its own variable.
+    unsafe { climb.as_mut() }.and_then(|climb| announce::<LONG_TEXT>(climb, slash)).unwrap_or(UNSETTLED)
 }
 
-/// Spells the route out in the ring, walks it, and numbers it.
+/// Spells the measured path out in the ring, walks it, numbers it and caches it. `None` if it did not keep still.
 #[inline(always)]
-fn announce<const N: usize>(run: Run, start: Path<Raw>, route: Route, slash: u64) -> Result<Place, Failure> {
-    let len = if slash != 0 { route.len } else { route.len.saturating_sub(1) };
-    let base = Place(route.base);
-    let (base_number, base_len) = if route.base == AT_ROOT { (ROOT, 1) } else { (base.number(), base.len()) };
-    if base_len + len > MAX_PATH as u64 {
-        return Err(Failure::TooLong);
+fn announce<const N: usize>(climb: &mut Climb, slash: u64) -> Option<u64> {
+    let len = if slash != 0 { climb.len } else { climb.len.saturating_sub(1) };
+    if base(climb).1 + u64::from(len) > MAX_PATH as u64 {
+        return Some(Failure::TooLong as u64);
     }
-    let reserved = run.reserve::<Announcement<N>>().ok_or(Failure::Unsettled)?;
+    let run = Run::with(Ticket(climb.ticket))?;
+    // Before the second pass, which shows that the inode was not freed in between.
+    let folder = Climb::folder(climb.start);
+    let stamp = folder.stamp(run, climb.moves)?;
+    let reserved = run.reserve::<Announcement<N>>()?;
     let text = reserved.0.cast::<u8>().wrapping_add(size_of::<PlaceRecord>());
-    let mut spell = Spell::<N> { cursor: Cursor::new(start), text, room: route.len };
-    spell.repeat(route.steps);
-    let settled = spell.room == 0 && spell.cursor.hash == route.hash && run.reader_remembers(base_number);
-    let Some(state) = settled.then(|| walk::<N>(run, route.base, text, len)).flatten() else {
-        reserved.discard();
-        return Err(Failure::Unsettled);
+    let (measured_hash, steps) = (climb.hash, climb.steps);
+    climb.rewind();
+    Spell::<N> { climb, text }.repeat(steps.into());
+    let base_holds = || {
+        climb.base == AT_ROOT || (cache::moves().get() == climb.moves && run.reader_remembers(base(climb).0))
     };
+    let settled = climb.len == 0 && climb.hash == measured_hash && base_holds();
+    climb.len = len;
+    let state = if settled { walk::<N>(climb, text) } else { 0 };
+    if state == 0 {
+        reserved.discard();
+        return None;
+    }
     let number = run.places().fetch_add(1) as u32 % PLACE_NUMBERS;
-    let head = PlaceRecord { kind: PLACE, unused: 0, len: len as u16, number, base: base_number, padding: 0 };
+    let head =
+        PlaceRecord { kind: PLACE, unused: 0, len: len as u16, number, base: base(climb).0, padding: 0 };
     // SAFETY: the record is ours until it is submitted.
     unsafe { (*reserved.0).head = head };
     reserved.submit();
-    Ok(Place::new(number, base_len + len, state))
+    let place = Place::new(number, base(climb).1 + u64::from(len), state);
+    if climb.cacheable && folder.inode != 0 {
+        folder.remember(run, stamp, place);
+    }
+    Some(place.0)
 }
 
+/// The state after the base and the text, or 0 if the table cannot be read.
 #[inline(always)]
-fn walk<const N: usize>(run: Run, base: u64, text: *const u8, len: u64) -> Option<u32> {
-    let mut table = Chunked::of(run.ticket)?;
-    let state = if base == AT_ROOT { table.step(table.header().path_start, b'/')? } else { Place(base).state() };
-    let mut walk = Walk::<N> { table, text, state: unknown_zero() + u64::from(state) };
-    walk.repeat(len);
-    (walk.state != 0).then_some(walk.state as u32)
+fn walk<const N: usize>(climb: &mut Climb, text: *mut u8) -> u32 {
+    const _: () = assert!(Place(AT_ROOT).state() == FROM_ROOT);
+    climb.state = Place(climb.base).state();
+    let pieces = climb.len as usize / SHORT_NAME + 1;
+    Walk::<N> { climb, text }.repeat(pieces as u64);
+    climb.state
+}
+
+struct Walk<'a, const N: usize> {
+    climb: &'a mut Climb,
+    text: *mut u8,
+}
+
+impl<const N: usize> Step for Walk<'_, N> {
+    #[inline(always)]
+    fn step(&mut self, index: u64) -> bool {
+        let (climb, done) = (&mut *self.climb, index * SHORT_NAME as u64);
+        let piece = self.text.wrapping_add(opaque(done) as usize % N).cast();
+        let len = (u64::from(climb.len) - done).min(SHORT_NAME as u64);
+        climb.state = Entry::after(Ticket(climb.ticket), climb.state, piece, len, 0).state();
+        climb.state != 0
+    }
+}
+
+/// The number and the length of the place at which the first pass stopped.
+#[inline(always)]
+fn base(climb: &Climb) -> (u32, u64) {
+    if climb.base == AT_ROOT { (ROOT, 1) } else { (Place(climb.base).number(), Place(climb.base).len()) }
 }

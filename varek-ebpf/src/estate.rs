@@ -4,7 +4,7 @@ use varek_common::event::Outcome;
 use varek_common::flags;
 use varek_common::kernel::Field;
 use varek_common::run::{Estate, Inherited, MAX_INHERITED, MAX_MOUNTS, Mount, Ticket};
-use varek_common::table::{Rights, Table};
+use varek_common::table::Rights;
 
 use crate::cache::Place;
 use crate::climb::{As, Failure, climb};
@@ -12,7 +12,7 @@ use crate::kernel::{Kernel, Path, Raw, Typed};
 use crate::machine::{Step, opaque, unknown_zero};
 use crate::maps::ESTATES;
 use crate::run::Run;
-use crate::table::Chunked;
+use crate::table::Entry;
 
 const FMODE_READ: u64 = 1;
 const FMODE_WRITE: u64 = 2;
@@ -118,7 +118,8 @@ pub extern "C" fn inherited_access(ticket: u64, vfsmount: u64, inode: u64) -> u6
     impl Step for Search<'_> {
         #[inline(always)]
         fn step(&mut self, index: u64) -> bool {
-            let (held, wanted) = (&self.estate.inherited[opaque(index) as usize % MAX_INHERITED], &mut self.wanted);
+            let (held, wanted) =
+                (&self.estate.inherited[opaque(index) as usize % MAX_INHERITED], &mut self.wanted);
             let same_mount = wanted.vfsmount == 0 || wanted.vfsmount == held.vfsmount;
             if same_mount && held.inode == wanted.inode && held.number == wanted.number {
                 wanted.mode |= held.mode;
@@ -127,26 +128,27 @@ pub extern "C" fn inherited_access(ticket: u64, vfsmount: u64, inode: u64) -> u6
         }
     }
     let Some(estate) = estate(Ticket(ticket)) else { return 0 };
-    let wanted = Inherited { vfsmount, inode, number: Raw(inode).get(Field::InodeNumber), mode: unknown_zero() };
+    let wanted =
+        Inherited { vfsmount, inode, number: Raw(inode).get(Field::InodeNumber), mode: unknown_zero() };
     let mut search = Search { estate, wanted };
     search.repeat(estate.inherited_count);
     search.wanted.mode
 }
 
 /// Decides an object that came without a mount: it needs `right` under every name that it has in the run.
-/// Returns the name that decided.
+/// The flag word behind `WORD_ALLOWED` is that of a change to metadata. Returns the name that decided.
 #[inline(always)]
-pub fn under_every_name(run: Run, dentry: Raw, right: Rights) -> (Outcome, Option<Place>) {
+pub fn under_every_name(run: Run, dentry: Raw, right: Rights) -> (Outcome, Place) {
     let place = Place(deciding_name(run.ticket.0, dentry.0, right.0.into()));
-    if place.0 == 0 {
-        return (Outcome::Unresolved, None);
+    if place == Place::NONE {
+        return (Outcome::Unresolved, place);
     }
-    (if has_right(run, place, right) { Outcome::Satisfied } else { Outcome::NotSatisfied }, Some(place))
+    (if has_right(run, place, right) { Outcome::Satisfied } else { Outcome::NotSatisfied }, place)
 }
 
 #[inline(always)]
 fn has_right(run: Run, place: Place, right: Rights) -> bool {
-    Chunked::of(run.ticket).is_some_and(|mut table| table.rights(place.state()).include(right))
+    Entry::at(run.ticket, place.state(), flags::CHANGE_METADATA).has(right)
 }
 
 /// The first [`Place`] that lacks the right, or else the last that has it; 0 if the object cannot be named.
@@ -187,7 +189,8 @@ extern "C" fn deciding_name(ticket: u64, dentry: u64, right: u64) -> u64 {
         return 0;
     }
     let (dentry, deciding) = (Raw(dentry), unknown_zero());
-    let mut names = Names { estate, run, superblock: dentry.get(Field::DentrySuperblock), dentry, right, deciding };
+    let mut names =
+        Names { estate, run, superblock: dentry.get(Field::DentrySuperblock), dentry, right, deciding };
     names.repeat(estate.mount_count);
     names.deciding
 }

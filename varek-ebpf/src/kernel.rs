@@ -34,12 +34,6 @@ pub trait Kernel: Copy {
         self.get(field)
     }
 
-    /// Of an inode: its `S_IFMT` bits.
-    #[inline(always)]
-    fn file_type(self) -> u16 {
-        self.get::<u16>(Field::InodeMode) & S_IFMT
-    }
-
     /// Of a dentry.
     #[inline(always)]
     fn is_in_procfs(self) -> bool {
@@ -62,6 +56,18 @@ impl Typed {
     #[inline(always)]
     pub fn raw(self) -> Raw {
         Raw(self.address())
+    }
+
+    /// For the pointers that newer verifiers want tested before they are used: a dentry's inode, a socket's sock.
+    #[inline(always)]
+    pub fn present(self) -> Option<Self> {
+        (!self.0.is_null()).then_some(self)
+    }
+
+    /// Of an inode: its `S_IFMT` bits, or 0 for no inode.
+    #[inline(always)]
+    pub fn file_type(self) -> u16 {
+        self.present().map_or(0, |inode| inode.get::<u16>(Field::InodeMode) & S_IFMT)
     }
 
     /// Tests the address too: the verifier believes that a hook's arguments are never null, and drops the first test.
@@ -134,6 +140,7 @@ impl Kernel for Raw {
 
 /// A dentry, and the mount through which it was reached.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Path<K> {
     pub mount: K,
     pub dentry: K,
@@ -155,6 +162,16 @@ impl<K: Kernel> Path<K> {
     #[inline(always)]
     pub fn beneath(folder: K, dentry: K) -> Self {
         Self { mount: folder.follow(Field::PathMount), dentry }
+    }
+
+    #[inline(always)]
+    pub fn parent(self) -> Self {
+        Self { dentry: self.dentry.follow(Field::DentryParent), ..self }
+    }
+
+    #[inline(always)]
+    pub fn raw(self) -> Path<Raw> {
+        Path { mount: Raw(self.mount.address()), dentry: Raw(self.dentry.address()) }
     }
 
     #[inline(always)]

@@ -55,15 +55,17 @@ impl Word {
 pub fn address_of<T>(pointer: *const T) -> u64 {
     let address: u64;
     // SAFETY: touches one register.
-    unsafe { asm!("{0} = -{0}", "{0} = -{0}", inout(reg) pointer as u64 => address, options(pure, nomem, nostack)) };
+    unsafe {
+        asm!("{0} = -{0}", "{0} = -{0}", inout(reg) pointer as u64 => address, options(pure, nomem, nostack))
+    };
     address
 }
 
 /// Hides a value from the optimiser, which would otherwise drop or move the bounds checks that the verifier needs.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {
-    // SAFETY: no instruction is emitted.
-    unsafe { asm!("/* {0} */", inout(reg) value, options(nomem, nostack)) };
+    // SAFETY: touches one register. An empty statement would get a line record, which the kernel refuses.
+    unsafe { asm!("{0} = {0}", inout(reg) value, options(nomem, nostack)) };
     value
 }
 
@@ -72,7 +74,9 @@ pub fn opaque(mut value: u64) -> u64 {
 pub fn load_word<const OFFSET: usize>(context: *mut c_void) -> *const u8 {
     let word;
     // SAFETY: the verifier checks the offset against the hook's arguments.
-    unsafe { asm!("{0} = *(u64 *)({1} + {2})", lateout(reg) word, in(reg) context, const OFFSET, options(nostack)) };
+    unsafe {
+        asm!("{0} = *(u64 *)({1} + {2})", lateout(reg) word, in(reg) context, const OFFSET, options(nostack))
+    };
     word
 }
 

@@ -1,4 +1,4 @@
-//! Naming the object of a call, and finding the automaton's state for it.
+//! Naming the object of a call, and looking it up in the table.
 
 use varek_common::MAX_PATH;
 use varek_common::event::{NOWHERE, SHORT_NAME};
@@ -9,7 +9,7 @@ use crate::climb::{As, Failure, climb};
 use crate::kernel::{Kernel, Path, Raw, Typed};
 use crate::machine::opaque;
 use crate::run::Run;
-use crate::table::Chunked;
+use crate::table::Entry;
 
 /// Every kernel keeps a name shorter than this inside its dentry.
 const INLINE_NAME: usize = 32;
@@ -20,7 +20,8 @@ pub struct Object {
     pub name: [u64; SHORT_NAME / 8],
     pub name_len: u64,
     pub place: u32,
-    pub state: u32,
+    /// The state after the place.
+    state: u32,
 }
 
 impl Object {
@@ -35,15 +36,6 @@ impl Object {
     }
 
     #[inline(always)]
-    pub fn at(place: Option<Place>) -> Self {
-        let mut object = Self::nowhere();
-        if let Some(place) = place {
-            object.set_place(place);
-        }
-        object
-    }
-
-    #[inline(always)]
     pub fn set_place(&mut self, place: Place) {
         self.place = place.number();
         self.state = place.state();
@@ -52,7 +44,7 @@ impl Object {
 
     /// The usual call takes its folder from the cache and walks its last name. Anything else climbs.
     #[inline(always)]
-    pub fn locate(&mut self, run: Run, table: &mut Chunked, path: Path<Typed>) -> Result<(), Failure> {
+    pub fn locate(&mut self, run: Run, path: Path<Typed>) -> Result<(), Failure> {
         let dentry = path.dentry;
         let sequence = dentry.get::<u32>(Field::DentrySeq) & !1;
         let parent = dentry.follow(Field::DentryParent);
@@ -62,14 +54,15 @@ impl Object {
                 return Err(Failure::Foreign);
             }
             let is_short = self.copy_name(dentry);
-            let folder = folder(run, Path { mount: path.mount, dentry: parent });
+            let folder = folder(run, Path { dentry: parent, ..path });
             // A number in a mount's root may be a process's folder, which only the climb respells.
             let is_plain = parent.address() != mount_root || !(self.name[0] as u8).is_ascii_digit();
             if is_short && is_plain && dentry.get::<u32>(Field::DentrySeq) == sequence {
-                return self.walk_name(table, folder?);
+                return self.put_beneath(folder);
             }
         }
-        self.set_place(climb(run, Path { mount: path.mount.raw(), dentry: dentry.raw() }, As::Leaf)?);
+        self.name_len = 0;
+        self.set_place(climb(run, path.raw(), As::Leaf)?);
         Ok(())
     }
 
@@ -91,22 +84,24 @@ impl Object {
     }
 
     #[inline(always)]
-    fn walk_name(&mut self, table: &mut Chunked, folder: Place) -> Result<(), Failure> {
-        self.place = folder.number();
-        if folder.len() + self.name_len > MAX_PATH as u64 {
-            return Err(Failure::TooLong);
-        }
-        // SAFETY: the words are `SHORT_NAME` initialised bytes.
-        let name = unsafe { &*self.name.as_ptr().cast::<[u8; SHORT_NAME]>() };
-        self.state = table.walk_up_to(folder.state(), name, self.name_len).ok_or(Failure::Unsettled)?;
-        Ok(())
+    fn put_beneath(&mut self, folder: Result<Place, Failure>) -> Result<(), Failure> {
+        let folder = folder.inspect_err(|_| self.name_len = 0)?;
+        (self.place, self.state) = (folder.number(), folder.state());
+        if folder.len() + self.name_len > MAX_PATH as u64 { Err(Failure::TooLong) } else { Ok(()) }
+    }
+
+    /// Walks the name, and reads the table for a flag word.
+    #[inline(always)]
+    pub fn entry(&self, run: Run, word: u32) -> Entry {
+        Entry::after(run.ticket, self.state, self.name.as_ptr().cast(), self.name_len, word)
     }
 }
 
 /// A folder's path with its final `/`.
 #[inline(always)]
 pub fn folder(run: Run, path: Path<Typed>) -> Result<Place, Failure> {
-    let folder = Folder { mount: path.mount.address(), dentry: path.dentry.address(), inode: path.inode().address() };
+    let folder =
+        Folder { mount: path.mount.address(), dentry: path.dentry.address(), inode: path.inode().address() };
     match folder.recall(run, cache::moves().get()) {
         Some(place) => Ok(place),
         None => climb(run, Path { mount: Raw(folder.mount), dentry: Raw(folder.dentry) }, As::Folder),

@@ -9,8 +9,9 @@ use aya_ebpf::helpers::generated::{
 };
 use varek_common::Action;
 use varek_common::event::{DECISION, DecisionRecord, Outcome, PLACE_NUMBERS, PLACE_WINDOW};
-use varek_common::run::{self, RUN_SLOTS, RUNS_CGROUP_LEVEL, Ticket, WAKE_BYTES, mode};
+use varek_common::run::{self, RUNS_CGROUP_LEVEL, Ticket, WAKE_BYTES, mode};
 
+use crate::cache::Place;
 use crate::machine::{Word, address_of};
 use crate::maps::{RINGS, RUNS, runs_cgroup};
 use crate::object::Object;
@@ -30,7 +31,7 @@ pub fn confine(decide: impl FnOnce(Run) -> Answer) -> Answer {
         return PASS;
     }
     let cgroup = ancestor(RUNS_CGROUP_LEVEL + 1);
-    let Some(slot) = RUNS.get_ptr_mut((cgroup % RUN_SLOTS as u64) as u32) else { return REFUSE };
+    let Some(slot) = RUNS.get_ptr_mut(run::slot_of(cgroup)) else { return REFUSE };
     let mut run = Run { slot, ticket: Ticket(0) };
     if cgroup == 0 || run.cgroup().get() != cgroup {
         return REFUSE;
@@ -106,10 +107,17 @@ impl Run {
         -outcome.errno()
     }
 
+    /// Like [`Run::conclude`], without taking room for an object on the caller's stack.
+    #[inline(always)]
+    pub fn conclude_at(self, action: Action, flags: u32, place: Place, outcome: Outcome) -> Answer {
+        conclude_at(self.ticket.0, action, flags, place.0, outcome)
+    }
+
     /// Whether the reader will still know a place on reaching a record that is already reserved.
     #[inline(always)]
     pub fn reader_remembers(self, place: u32) -> bool {
-        place >= PLACE_NUMBERS || (self.places().get() as u32).wrapping_sub(place) % PLACE_NUMBERS < PLACE_WINDOW
+        place >= PLACE_NUMBERS
+            || (self.places().get() as u32).wrapping_sub(place) % PLACE_NUMBERS < PLACE_WINDOW
     }
 
     #[inline(always)]
@@ -123,6 +131,16 @@ impl Run {
         }
         Some(Reserved(record.cast()))
     }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn conclude_at(ticket: u64, action: Action, flags: u32, place: u64, outcome: Outcome) -> Answer {
+    let mut object = Object::nowhere();
+    if Place(place) != Place::NONE {
+        object.set_place(Place(place));
+    }
+    Run::with(Ticket(ticket)).map_or(REFUSE, |run| run.conclude(action, flags, &object, outcome))
 }
 
 /// Room in the ring. The verifier insists that it is submitted or discarded.

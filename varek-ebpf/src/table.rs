@@ -1,18 +1,87 @@
 //! A run's table, as the kernel holds it.
 
+use varek_common::event::SHORT_NAME;
 use varek_common::run::Ticket;
-use varek_common::table::{CHUNK_CELLS, Header, Table};
+use varek_common::table::{CHUNK_CELLS, Header, Rights, Table};
 
-use crate::machine::{opaque, unknown_zero};
+use crate::machine::opaque;
 use crate::maps::{Chunks, TABLES};
 
-/// Keeps the chunk last used at hand: a walk seldom leaves it.
+/// In place of a state, which lies past the header: the state after `/`, and the one before an address.
+pub const FROM_ROOT: u32 = 0;
+pub const FROM_NO_ADDRESS: u32 = 1;
+
+/// Set beside a state's own rights if they cover the flag word that was asked about.
+pub const WORD_ALLOWED: Rights = Rights(1 << 31);
+
+/// As much text as one call walks.
+#[repr(C)]
+pub struct Piece(pub [u8; SHORT_NAME]);
+
+/// A state and its rights. If the table cannot be read, state 0 and no rights.
 #[derive(Clone, Copy)]
+pub struct Entry(u64);
+
+impl Entry {
+    /// Walks the first `len` bytes of a piece.
+    #[inline(always)]
+    pub fn after(ticket: Ticket, state: u32, piece: *const Piece, len: u64, word: u32) -> Self {
+        Self(consult(ticket.0, state, piece, len, word))
+    }
+
+    #[inline(always)]
+    pub fn at(ticket: Ticket, state: u32, word: u32) -> Self {
+        Self::after(ticket, state, core::ptr::null(), 0, word)
+    }
+
+    #[inline(always)]
+    pub fn state(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+
+    #[inline(always)]
+    pub fn rights(self) -> Rights {
+        Rights(self.0 as u32)
+    }
+
+    #[inline(always)]
+    pub fn has(self, right: Rights) -> bool {
+        self.rights().include(right)
+    }
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn consult(ticket: u64, state: u32, piece: *const Piece, len: u64, word: u32) -> u64 {
+    let entry = || {
+        let mut table = Chunked::of(Ticket(ticket))?;
+        let mut state = match state {
+            FROM_ROOT => table.step(table.header().path_start, b'/')?,
+            FROM_NO_ADDRESS => table.header().address_start,
+            state => state,
+        };
+        // SAFETY: callers lend a whole piece of their stack or of a reserved record, or nothing.
+        if let Some(Piece(text)) = unsafe { piece.as_ref() } {
+            let mut index = 0;
+            while index < len {
+                index = opaque(index);
+                state = table.step(state, *text.get(index as usize)?)?;
+                index += 1;
+            }
+        }
+        let rights = table.rights(state).0 & !WORD_ALLOWED.0;
+        let is_allowed = Rights(rights).include(table.header().right_to_open(word));
+        Some(u64::from(state) << 32 | u64::from(rights | if is_allowed { WORD_ALLOWED.0 } else { 0 }))
+    };
+    entry().unwrap_or(0)
+}
+
+/// Keeps the chunk last used at hand: a walk seldom leaves it.
 pub struct Chunked {
     chunks: &'static Chunks,
     header: &'static Header,
     open: &'static [u32; CHUNK_CELLS],
-    open_index: u64,
+    open_index: u32,
 }
 
 impl Chunked {
@@ -22,19 +91,7 @@ impl Chunked {
         let first = chunks.get(0)?;
         // SAFETY: a chunk is larger than a header, aligned as strictly, and any bytes make a valid one.
         let header = unsafe { &*first.as_ptr().cast::<Header>() };
-        Some(Self { chunks, header, open: first, open_index: unknown_zero() })
-    }
-
-    /// Walks the first `len` bytes of `text`, in a loop that the verifier can bound.
-    #[inline(always)]
-    pub fn walk_up_to<const N: usize>(&mut self, mut state: u32, text: &[u8; N], len: u64) -> Option<u32> {
-        let mut index = 0;
-        while index < len {
-            index = opaque(index);
-            state = self.step(state, *text.get(index as usize)?)?;
-            index += 1;
-        }
-        Some(state)
+        Some(Self { chunks, header, open: first, open_index: 0 })
     }
 }
 
@@ -46,9 +103,9 @@ impl Table for Chunked {
 
     #[inline(always)]
     fn cell(&mut self, index: u32) -> Option<u32> {
-        let chunk = u64::from(index) / CHUNK_CELLS as u64;
+        let chunk = index / CHUNK_CELLS as u32;
         if chunk != self.open_index {
-            self.open = self.chunks.get(chunk as u32)?;
+            self.open = self.chunks.get(chunk)?;
             self.open_index = chunk;
         }
         Some(self.open[index as usize % CHUNK_CELLS])

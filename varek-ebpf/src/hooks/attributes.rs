@@ -6,17 +6,17 @@ use aya_ebpf::programs::LsmContext;
 use varek_common::event::Outcome;
 use varek_common::kernel::Field;
 use varek_common::run::mode;
-use varek_common::table::{Rights, Table};
+use varek_common::table::Rights;
 use varek_common::{Action, flags};
 
 use super::links;
+use crate::cache::Place;
 use crate::estate::{inherited_access, under_every_name};
 use crate::kernel::{Kernel, Typed, credentials_overridden};
 use crate::machine::load_word;
 use crate::maps::dentry_argument;
-use crate::object::Object;
-use crate::run::{Answer, PASS, REFUSE, Run, confine};
-use crate::table::Chunked;
+use crate::run::{Answer, PASS, Run, confine};
+use crate::table::WORD_ALLOWED;
 
 macro_rules! hooks {
     ($($name:ident $hook:literal: $action:ident, $dentry:expr;)*) => {$(
@@ -69,19 +69,21 @@ fn decide(run: Run, action: Action, dentry: Typed) -> Answer {
     if credentials_overridden() || (action.is_lookup() && run.has(mode::PASS_LOOKUPS)) {
         return PASS;
     }
-    let Some(table) = Chunked::of(run.ticket) else { return REFUSE };
     let word = if action.is_lookup() { 0 } else { flags::CHANGE_METADATA };
-    let right = if action.is_lookup() { Rights::LOOKUP } else { table.header().right_to_open(word) };
+    let right = if action.is_lookup() { Rights::LOOKUP } else { WORD_ALLOWED };
     let inode = dentry.follow(Field::DentryInode);
     let (mut outcome, place) = under_every_name(run, dentry.raw(), right);
-    if place.is_none() && is_nameless(dentry) {
+    if place == Place::NONE && is_nameless(dentry) {
         outcome = Outcome::Nameless;
-    } else if action.is_lookup() && !outcome.allows() && inherited_access(run.ticket.0, 0, inode.address()) != 0 {
+    } else if action.is_lookup()
+        && !outcome.allows()
+        && inherited_access(run.ticket.0, 0, inode.address()) != 0
+    {
         outcome = Outcome::Inherited;
     } else if !action.is_lookup() && outcome.allows() && links::are_foreign(run, inode) {
         outcome = Outcome::ForeignLinks;
     }
-    run.conclude(action, word, &Object::at(place), outcome)
+    run.conclude_at(action, word, place, outcome)
 }
 
 /// A pipe's or a memfd's dentry is its own parent without being the root of its file system.

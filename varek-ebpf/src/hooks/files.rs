@@ -6,7 +6,7 @@ use aya_ebpf::programs::LsmContext;
 use varek_common::event::Outcome;
 use varek_common::kernel::Field;
 use varek_common::run::mode;
-use varek_common::table::{Rights, Table};
+use varek_common::table::Rights;
 use varek_common::{Action, flags};
 
 use super::{links, pointer};
@@ -14,8 +14,8 @@ use crate::climb::Failure;
 use crate::estate::{access_for, inherited_access};
 use crate::kernel::{Kernel, Path, Raw, Typed, credentials_overridden, holds_nameless, is_private_clone};
 use crate::object::{Object, folder};
-use crate::run::{Answer, PASS, REFUSE, Run, confine};
-use crate::table::Chunked;
+use crate::run::{Answer, PASS, Run, confine};
+use crate::table::WORD_ALLOWED;
 
 /// Set in `f_flags` when the kernel opens a program or its loader; the launch and the mapping are decided instead.
 const OPENED_TO_LAUNCH: u32 = 0x20;
@@ -28,7 +28,9 @@ fn file_open(context: LsmContext) -> Answer {
         let word = file.get::<u32>(Field::FileFlags);
         // Linux 6.1 opens an overlay's layer under the overlay's own path.
         let is_layer = || file.follow(Field::FileInode).address() != path.inode().address();
-        if word & OPENED_TO_LAUNCH != 0 || (credentials_overridden() && (is_layer() || is_private_clone(path.mount.raw()))) {
+        if word & OPENED_TO_LAUNCH != 0
+            || (credentials_overridden() && (is_layer() || is_private_clone(path.mount.raw())))
+        {
             return PASS;
         }
         decide(run, Action::Open, word & flags::KNOWN & !flags::HIDDEN_FROM_HOOK, path)
@@ -79,7 +81,8 @@ fn truncate(run: Run, path: Path<Typed>) -> Answer {
     /// `open`, `creat` and `openat` on x86-64.
     const OPENS: [u64; 3] = [2, 85, 257];
     // SAFETY: the task is the current one.
-    let registers = Typed(unsafe { bpf_task_pt_regs(Typed::current_task().0.cast_mut().cast()) } as *const u8);
+    let registers =
+        Typed(unsafe { bpf_task_pt_regs(Typed::current_task().0.cast_mut().cast()) } as *const u8);
     let call = registers.get::<u64>(Field::RegsSyscall);
     // `O_TRUNC` was decided with the rest of its open's flags.
     if call == OPENS[0] || call == OPENS[1] || call == OPENS[2] {
@@ -91,20 +94,20 @@ fn truncate(run: Run, path: Path<Typed>) -> Answer {
 /// Decides a call on one object, under its flag word unless it is a lookup.
 #[inline(always)]
 pub fn decide(run: Run, action: Action, word: u32, path: Path<Typed>) -> Answer {
-    let Some(mut table) = Chunked::of(run.ticket) else { return REFUSE };
     let mut object = Object::nowhere();
     let located = if action == Action::Open && word & flags::TMPFILE != 0 {
-        let parent = Path { dentry: path.dentry.follow(Field::DentryParent), ..path };
-        folder(run, parent).map(|place| object.set_place(place))
+        folder(run, path.parent()).map(|place| object.set_place(place))
     } else {
-        object.locate(run, &mut table, path)
+        object.locate(run, path)
     };
     let outcome = match located {
         Ok(()) => {
-            let right = if action.is_lookup() { Rights::LOOKUP } else { table.header().right_to_open(word) };
-            if !table.rights(object.state).include(right) {
+            if !object.entry(run, word).has(if action.is_lookup() { Rights::LOOKUP } else { WORD_ALLOWED }) {
                 Outcome::NotSatisfied
-            } else if action.changes_inode() && word & flags::WRITING != 0 && links::are_foreign(run, path.inode()) {
+            } else if action.changes_inode()
+                && word & flags::WRITING != 0
+                && links::are_foreign(run, path.inode())
+            {
                 Outcome::ForeignLinks
             } else {
                 Outcome::Satisfied
@@ -114,7 +117,10 @@ pub fn decide(run: Run, action: Action, word: u32, path: Path<Typed>) -> Answer 
         Err(failure) => failure.outcome(),
     };
     // `fstat` of a pipe or a terminal that the run already holds touches nothing that a policy speaks of.
-    if action.is_lookup() && matches!(outcome, Outcome::Inherited | Outcome::Nameless) && !run.has(mode::REVOKED) {
+    if action.is_lookup()
+        && matches!(outcome, Outcome::Inherited | Outcome::Nameless)
+        && !run.has(mode::REVOKED)
+    {
         return PASS;
     }
     run.conclude(action, word, &object, outcome)

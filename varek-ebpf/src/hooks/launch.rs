@@ -7,16 +7,15 @@ use varek_common::Action;
 use varek_common::event::Outcome;
 use varek_common::kernel::{ABSENT, Field};
 use varek_common::run::{GrantKey, mode};
-use varek_common::table::{Rights, Table};
+use varek_common::table::Rights;
 
 use super::pointer;
-use crate::climb::{As, climb};
+use crate::climb::{As, Failure, climb};
 use crate::estate;
 use crate::kernel::{Kernel, Path, Typed, is_private_clone};
 use crate::maps::{GRANTS, offset};
 use crate::object::Object;
-use crate::run::{Answer, PASS, REFUSE, Run, confine};
-use crate::table::Chunked;
+use crate::run::{Answer, PASS, Run, confine};
 
 const PROT_EXEC: u64 = 4;
 
@@ -31,7 +30,7 @@ fn bprm_check_security(context: LsmContext) -> Answer {
             Err(outcome) => outcome,
             Ok(rights) if run.has(mode::LAUNCH_BY_GRANT) => {
                 let may_be_granted = is_first || rights.include(Rights::GRANTED_LAUNCH);
-                match may_be_granted && spend_grant(run, path.inode().get(Field::InodeNumber)) {
+                match may_be_granted && spend_grant(run, path.inode().raw().get(Field::InodeNumber)) {
                     // The mediator has recorded it, with its arguments.
                     true if !run.has(mode::REVOKED) => return PASS,
                     _ => Outcome::NoGrant,
@@ -49,10 +48,16 @@ fn bprm_check_security(context: LsmContext) -> Answer {
 fn spend_grant(run: Run, inode_number: u64) -> bool {
     // SAFETY: the helper takes nothing.
     let thread = u64::from(unsafe { bpf_get_current_pid_tgid() } as u32);
-    let Some(grant) = GRANTS.get_ptr_mut(GrantKey { cgroup: run.cgroup().get(), thread }) else { return false };
+    let Some(grant) = GRANTS.get_ptr_mut(GrantKey { cgroup: run.cgroup().get(), thread }) else {
+        return false;
+    };
     // SAFETY: the value is in a map, and only this thread spends it.
     let inodes = unsafe { &mut (*grant).inodes };
-    inodes.iter_mut().find(|inode| **inode == inode_number && inode_number != 0).map(|inode| *inode = 0).is_some()
+    inodes
+        .iter_mut()
+        .find(|inode| **inode == inode_number && inode_number != 0)
+        .map(|inode| *inode = 0)
+        .is_some()
 }
 
 /// By now the descriptors marked close-on-exec are gone, so those left are what the run inherits.
@@ -63,7 +68,12 @@ fn bprm_committed_creds(_context: LsmContext) -> Answer {
             run.launched().set(1);
             let _mounts = estate::survey(run);
             #[cfg(feature = "log")]
-            aya_log_ebpf::info!(&_context, "first launch in slot {}: {} mounts", run.ticket.run_slot(), _mounts);
+            aya_log_ebpf::info!(
+                &_context,
+                "first launch in slot {}: {} mounts",
+                run.ticket.run_slot(),
+                _mounts
+            );
         }
         PASS
     });
@@ -76,7 +86,14 @@ fn mmap_file(context: LsmContext) -> Answer {
     if context.arg::<u64>(2) & PROT_EXEC == 0 || file.is_null() {
         return PASS;
     }
-    confine(|run| if is_launched_program(file) { PASS } else { decide_mapping(run, Path::of_file(file)) })
+    confine(|run| {
+        if is_launched_program(file) {
+            return PASS;
+        }
+        let mut object = Object::nowhere();
+        let rights = rights(run, &mut object, Path::of_file(file));
+        conclude_mapping(run, &object, rights)
+    })
 }
 
 #[lsm(hook = "file_mprotect")]
@@ -88,31 +105,29 @@ fn file_mprotect(context: LsmContext) -> Answer {
         return PASS;
     }
     confine(|run| {
-        if is_launched_program(file) || file.follow(Field::FileInode).get::<u32>(Field::InodeFlags) & S_PRIVATE != 0 {
+        if is_launched_program(file)
+            || file.follow(Field::FileInode).get::<u32>(Field::InodeFlags) & S_PRIVATE != 0
+        {
             return PASS;
         }
-        let path = Path::of_file(file);
-        if offset(Field::BackingFilePath) == ABSENT || !is_private_clone(path.mount.raw()) {
-            return decide_mapping(run, path);
-        }
         // A mapping on overlayfs holds the layer's file, with the overlay's path beside it.
-        let place = climb(run, Path::new(file.raw().at(Field::BackingFilePath)), As::Leaf);
-        let Some(mut table) = Chunked::of(run.ticket) else { return REFUSE };
-        let rights = place.map(|place| table.rights(place.state())).map_err(|failure| failure.outcome());
-        conclude_mapping(run, &Object::at(place.ok()), rights)
+        let is_layer =
+            offset(Field::BackingFilePath) != ABSENT && is_private_clone(Path::of_file(file).mount.raw());
+        let path =
+            if is_layer { file.raw().at(Field::BackingFilePath) } else { file.raw().at(Field::FilePath) };
+        let mut object = Object::nowhere();
+        let located = climb(run, Path::new(path), As::Leaf).map(|place| object.set_place(place));
+        conclude_mapping(
+            run,
+            &object,
+            located.map(|()| object.entry(run, 0).rights()).map_err(Failure::outcome),
+        )
     })
 }
 
 #[inline(always)]
 fn is_launched_program(file: Typed) -> bool {
     Typed::current_task().follow(Field::TaskMm).follow(Field::MmProgram).address() == file.address()
-}
-
-#[inline(always)]
-fn decide_mapping(run: Run, path: Path<Typed>) -> Answer {
-    let mut object = Object::nowhere();
-    let rights = rights(run, &mut object, path);
-    conclude_mapping(run, &object, rights)
 }
 
 #[inline(always)]
@@ -128,7 +143,6 @@ fn conclude_mapping(run: Run, object: &Object, rights: Result<Rights, Outcome>) 
 /// What has no path in the run is never launched or mapped executable.
 #[inline(always)]
 fn rights(run: Run, object: &mut Object, path: Path<Typed>) -> Result<Rights, Outcome> {
-    let mut table = Chunked::of(run.ticket).ok_or(Outcome::Unresolved)?;
-    object.locate(run, &mut table, path).map_err(|failure| failure.outcome())?;
-    Ok(table.rights(object.state))
+    object.locate(run, path).map_err(Failure::outcome)?;
+    Ok(object.entry(run, 0).rights())
 }

@@ -9,7 +9,7 @@ use crate::run::Run;
 
 #[inline(always)]
 pub fn count(inode: Typed) -> u64 {
-    inode.get::<u32>(Field::InodeLinks).into()
+    inode.present().map_or(0, |inode| inode.get::<u32>(Field::InodeLinks).into())
 }
 
 #[inline(always)]
@@ -26,7 +26,7 @@ pub fn are_foreign(run: Run, inode: Typed) -> bool {
 /// Notes that the run is about to add a link. The inode is not locked yet, so several threads may be here at once.
 #[inline(always)]
 pub fn add(run: Run, inode: Typed) {
-    if are_foreign(run, inode) {
+    if inode.present().is_none() || are_foreign(run, inode) {
         return;
     }
     // SAFETY: as in `are_foreign`.

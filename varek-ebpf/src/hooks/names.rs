@@ -3,17 +3,18 @@
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 use varek_common::event::Outcome;
-use varek_common::kernel::Field;
 use varek_common::run::Ticket;
 use varek_common::table::Table;
 use varek_common::{Action, ORDINARY_NAME, flags};
 
 use super::files::decide;
 use super::{links, pointer};
+use crate::cache::Place;
+use crate::climb::{As, climb};
 use crate::kernel::{Kernel, Path, S_IFDIR, S_IFLNK, Typed};
-use crate::object::{Object, folder};
+use crate::object::folder;
 use crate::run::{Answer, PASS, REFUSE, Run, confine};
-use crate::table::Chunked;
+use crate::table::{Chunked, Entry, WORD_ALLOWED};
 
 const RENAME_EXCHANGE: u32 = 2;
 
@@ -50,12 +51,12 @@ fn path_rmdir(context: LsmContext) -> Answer {
 #[lsm(hook = "path_symlink")]
 fn path_symlink(context: LsmContext) -> Answer {
     confine(|run| {
-        let (name, mut object) = (name(&context, 0), Object::nowhere());
-        let mut outcome = permitted(run, &mut object, name, flags::MAKE);
-        if outcome.allows() && !suits_symlink(run, name, object.state) {
+        let name = name(&context, 0);
+        let (mut outcome, place) = permitted(run, name, flags::MAKE);
+        if outcome.allows() && !suits_symlink(run, name, place) {
             outcome = Outcome::SymlinkRulesDiffer;
         }
-        run.conclude(Action::Symlink, flags::MAKE, &object, outcome)
+        run.conclude_at(Action::Symlink, flags::MAKE, place, outcome)
     })
 }
 
@@ -66,9 +67,11 @@ fn path_link(context: LsmContext) -> Answer {
         let from = Path { dentry: pointer(&context, 0), ..to };
         // Only a file from `O_TMPFILE` can be linked with no name to come from.
         if links::count(from.inode()) == 0 {
-            return decide(run, Action::LinkTo, flags::MAKE, to);
+            let (outcome, place) = permitted(run, to, flags::MAKE);
+            return run.conclude_at(Action::LinkTo, flags::MAKE, place, outcome);
         }
-        let answer = decide_move(run, (from, Action::LinkFrom, flags::LINK_FROM), (to, Action::LinkTo, flags::MAKE));
+        let answer =
+            decide_move(run, (from, Action::LinkFrom, flags::LINK_FROM), (to, Action::LinkTo, flags::MAKE));
         if answer == PASS {
             links::add(run, from.inode());
         }
@@ -93,43 +96,45 @@ type End = (Path<Typed>, Action, u32);
 
 #[inline(always)]
 fn decide_move(run: Run, (from, from_action, from_word): End, (to, to_action, to_word): End) -> Answer {
-    let (mut old, mut new) = (Object::nowhere(), Object::nowhere());
-    let outcome = permitted(run, &mut old, from, from_word);
+    let (outcome, old) = permitted(run, from, from_word);
     if !outcome.allows() {
-        return run.conclude(from_action, from_word, &old, outcome);
+        return run.conclude_at(from_action, from_word, old, outcome);
     }
-    let mut outcome = permitted(run, &mut new, to, to_word);
+    let (mut outcome, new) = permitted(run, to, to_word);
     if outcome.allows() {
-        outcome = arrival(run, from.inode(), old.state, to, new.state);
+        outcome = arrival(run, from.inode(), old, to, new);
     }
     if outcome.allows() && to_word == flags::EXCHANGE {
-        outcome = arrival(run, to.inode(), new.state, from, old.state);
+        outcome = arrival(run, to.inode(), new, from, old);
     }
-    if outcome.allows() && run.conclude(from_action, from_word, &old, outcome) != PASS {
+    if outcome.allows() && run.conclude_at(from_action, from_word, old, outcome) != PASS {
         return REFUSE;
     }
-    run.conclude(to_action, to_word, &new, outcome)
+    run.conclude_at(to_action, to_word, new, outcome)
 }
 
+/// Names the object as a place, since the stack has no room for two last names.
 #[inline(always)]
-fn permitted(run: Run, object: &mut Object, path: Path<Typed>, word: u32) -> Outcome {
-    let Some(mut table) = Chunked::of(run.ticket) else { return Outcome::Unresolved };
-    match object.locate(run, &mut table, path) {
-        Ok(()) if table.rights(object.state).include(table.header().right_to_open(word)) => Outcome::Satisfied,
-        Ok(()) => Outcome::NotSatisfied,
-        Err(failure) => failure.outcome(),
+fn permitted(run: Run, path: Path<Typed>, word: u32) -> (Outcome, Place) {
+    match folder(run, path.parent()).and_then(|_| climb(run, path.raw(), As::Leaf)) {
+        Ok(place) if Entry::at(run.ticket, place.state(), word).has(WORD_ALLOWED) => {
+            (Outcome::Satisfied, place)
+        }
+        Ok(place) => (Outcome::NotSatisfied, place),
+        Err(failure) => (failure.outcome(), Place::NONE),
     }
 }
 
-/// Whether an inode may come from one state to a name in another.
+/// Whether an inode may come from one place to a name in another.
 #[inline(always)]
-fn arrival(run: Run, inode: Typed, old: u32, name: Path<Typed>, new: u32) -> Outcome {
+fn arrival(run: Run, inode: Typed, old: Place, name: Path<Typed>, new: Place) -> Outcome {
+    let rights = |place: Place| Entry::at(run.ticket, place.state(), 0).rights();
     let file_type = inode.file_type();
     if file_type == S_IFLNK && !suits_symlink(run, name, new) {
         Outcome::SymlinkRulesDiffer
-    } else if file_type == S_IFDIR && same_beneath(run.ticket.0, old, new, 0) == 0 {
+    } else if file_type == S_IFDIR && same_beneath(run.ticket.0, old.state(), new.state(), 0) == 0 {
         Outcome::FolderRulesDiffer
-    } else if gains_nothing(run.ticket.0, old, new) == 0 {
+    } else if !rights(new).within(rights(old)) {
         Outcome::GainsRights
     } else {
         Outcome::Satisfied
@@ -138,9 +143,9 @@ fn arrival(run: Run, inode: Typed, old: u32, name: Path<Typed>, new: u32) -> Out
 
 /// A link at a name with rules of its own beneath it would send later writes round them.
 #[inline(always)]
-fn suits_symlink(run: Run, name: Path<Typed>, state: u32) -> bool {
-    let parent = Path { dentry: name.dentry.follow(Field::DentryParent), ..name };
-    folder(run, parent).is_ok_and(|parent| same_beneath(run.ticket.0, state, parent.state(), 1) != 0)
+fn suits_symlink(run: Run, name: Path<Typed>, place: Place) -> bool {
+    folder(run, name.parent())
+        .is_ok_and(|parent| same_beneath(run.ticket.0, place.state(), parent.state(), 1) != 0)
 }
 
 /// Compares the rules beneath two names, or beneath one and the ordinary name in a folder.
@@ -153,10 +158,4 @@ extern "C" fn same_beneath(ticket: u64, one: u32, other: u32, other_is_folder: u
         Some(table.step(one, b'/')? == table.step(other, b'/')?)
     };
     same().unwrap_or(false).into()
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn gains_nothing(ticket: u64, old: u32, new: u32) -> u32 {
-    Chunked::of(Ticket(ticket)).is_some_and(|mut table| table.rights(new).within(table.rights(old))).into()
 }

@@ -4,17 +4,18 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 use varek_common::Action;
 use varek_common::address::{Endpoint, KEY_LEN};
-use varek_common::event::{ADDRESS, Outcome};
+use varek_common::event::{ADDRESS, Outcome, SHORT_NAME};
 use varek_common::kernel::Field;
 use varek_common::run::{Ticket, mode};
-use varek_common::table::{Rights, Table};
+use varek_common::table::Rights;
 
 use super::pointer;
+use crate::cache::Place;
 use crate::estate::under_every_name;
 use crate::kernel::{Kernel, Path, Raw, Typed};
 use crate::object::Object;
-use crate::run::{Answer, PASS, Run, confine};
-use crate::table::Chunked;
+use crate::run::{Answer, PASS, REFUSE, Run, confine};
+use crate::table::{Entry, FROM_NO_ADDRESS, Piece};
 
 const AF_UNSPEC: u16 = 0;
 const AF_UNIX: u16 = 1;
@@ -25,7 +26,8 @@ const AF_NETLINK: u16 = 16;
 #[lsm(hook = "socket_connect")]
 fn socket_connect(context: LsmContext) -> Answer {
     confine(|run| {
-        let (sock, address) = (pointer(&context, 0).follow(Field::SocketSock), pointer(&context, 1).raw());
+        let Some(sock) = sock(&context, 0) else { return REFUSE };
+        let address = pointer(&context, 1).raw();
         // To `connect`, this family means a disconnect.
         if !reaches_outside(run, sock) || address.read::<u16>() == AF_UNSPEC {
             return PASS;
@@ -42,7 +44,8 @@ fn socket_sendmsg(context: LsmContext) -> Answer {
         return PASS;
     }
     confine(|run| {
-        let (sock, len) = (pointer(&context, 0).follow(Field::SocketSock), message.get(Field::MessageNameLen));
+        let Some(sock) = sock(&context, 0) else { return REFUSE };
+        let len = message.get(Field::MessageNameLen);
         if !reaches_outside(run, sock) {
             return PASS;
         }
@@ -53,7 +56,7 @@ fn socket_sendmsg(context: LsmContext) -> Answer {
 #[lsm(hook = "socket_bind")]
 fn socket_bind(context: LsmContext) -> Answer {
     confine(|run| {
-        let sock = pointer(&context, 0).follow(Field::SocketSock);
+        let Some(sock) = sock(&context, 0) else { return REFUSE };
         if !reaches_outside(run, sock) {
             return PASS;
         }
@@ -69,7 +72,7 @@ fn socket_bind(context: LsmContext) -> Answer {
 #[lsm(hook = "socket_listen")]
 fn socket_listen(context: LsmContext) -> Answer {
     confine(|run| {
-        let sock = pointer(&context, 0).follow(Field::SocketSock);
+        let Some(sock) = sock(&context, 0) else { return REFUSE };
         if !reaches_outside(run, sock) {
             return PASS;
         }
@@ -83,9 +86,16 @@ fn socket_listen(context: LsmContext) -> Answer {
     })
 }
 
+/// The `struct sock` of the `struct socket` that is this argument.
+#[inline(always)]
+fn sock(context: &LsmContext, index: usize) -> Option<Typed> {
+    pointer(context, index).follow(Field::SocketSock).present()
+}
+
 #[inline(always)]
 fn reaches_outside(run: Run, sock: Typed) -> bool {
-    let own_namespace = || Typed::current_task().follow(Field::TaskNsproxy).follow(Field::NsproxyNet).address();
+    let own_namespace =
+        || Typed::current_task().follow(Field::TaskNsproxy).follow(Field::NsproxyNet).address();
     let is_own = run.has(mode::PRIVATE_NETWORK) && sock.follow(Field::SockNet).address() == own_namespace();
     !is_own && !matches!(sock.get::<u16>(Field::SockFamily), AF_UNIX | AF_NETLINK)
 }
@@ -119,14 +129,10 @@ fn decide(run: Run, action: Action, endpoint: Option<Endpoint>) -> Answer {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn address_rights(ticket: u64, low: u64, high: u64, port: u32) -> u32 {
-    let rights = || {
-        let address = (u128::from(high) << 64 | u128::from(low)).to_le_bytes();
-        let key = Endpoint { address, port: port as u16 }.key();
-        let mut table = Chunked::of(Ticket(ticket))?;
-        let state = table.walk_up_to(table.header().address_start, &key, KEY_LEN as u64)?;
-        Some(table.rights(state).0)
-    };
-    rights().unwrap_or(0)
+    let address = (u128::from(high) << 64 | u128::from(low)).to_le_bytes();
+    let mut piece = Piece([0; SHORT_NAME]);
+    piece.0[..KEY_LEN].copy_from_slice(&Endpoint { address, port: port as u16 }.key());
+    Entry::after(Ticket(ticket), FROM_NO_ADDRESS, &piece, KEY_LEN as u64, 0).rights().0
 }
 
 #[lsm(hook = "unix_stream_connect")]
@@ -138,7 +144,7 @@ fn unix_stream_connect(context: LsmContext) -> Answer {
 #[lsm(hook = "unix_may_send")]
 fn unix_may_send(context: LsmContext) -> Answer {
     confine(|run| {
-        let [sock, peer] = [0, 1].map(|index| pointer(&context, index).follow(Field::SocketSock));
+        let (Some(sock), Some(peer)) = (sock(&context, 0), sock(&context, 1)) else { return REFUSE };
         let is_connected = sock.raw().follow(Field::UnixPeer) == peer.raw() && !run.has(mode::REVOKED);
         if is_connected { PASS } else { decide_peer(run, Action::Send, peer) }
     })
@@ -152,8 +158,8 @@ fn decide_peer(run: Run, action: Action, peer: Typed) -> Answer {
         return PASS;
     }
     let (outcome, place) = match Path::new(peer.raw().at(Field::UnixPath)).dentry {
-        Raw(0) => (Outcome::Unresolved, None),
+        Raw(0) => (Outcome::Unresolved, Place::NONE),
         dentry => under_every_name(run, dentry, Rights::CONNECT),
     };
-    run.conclude(action, 0, &Object::at(place), outcome)
+    run.conclude_at(action, 0, place, outcome)
 }

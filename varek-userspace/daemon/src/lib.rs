@@ -1,1 +1,35 @@
-//! The host's daemon: it loads the LSM programs and owns their maps and the runs' cgroups.
+//! The host's daemon: it loads the LSM programs and owns their maps and the runs' cgroups. Also its client.
+//!
+//! It keeps nothing that it cannot find again in its pins and cgroups, so it can be restarted under live runs.
+
+mod btf;
+pub mod cgroup;
+mod client;
+mod error;
+mod home;
+mod http;
+mod metrics;
+mod programs;
+mod protocol;
+mod registry;
+mod server;
+mod slots;
+mod tables;
+
+pub use btf::{Offset, offsets};
+pub use client::{Client, Opened, TableSource, start_notice};
+pub use error::Error;
+pub use home::Home;
+pub use metrics::{LATENCY_BOUNDS_US, Report, VerdictCount};
+pub use protocol::{Backend, Channel};
+pub use server::{Options, Server};
+
+/// The SHA-256 of some bytes, in hex.
+pub fn digest(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}
+
+/// A panic in one connection's thread must not take the other runs' bookkeeping with it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,240 @@
+//! Runs' cgroups, and the limits that they enforce.
+//!
+//! A run's cgroup is named `run-PID-START-N` after its warden, so whoever finds it can tell whether it is still owned.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use varek_policy::Limits;
+
+use crate::error::{Doing, Error};
+use crate::{Backend, Home};
+
+const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+const CPU_PERIOD_US: u64 = 100_000;
+const DEFAULT_PIDS: u64 = 16_384;
+const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
+
+/// The cgroup that holds one backend's runs. The hooks confine whatever lies beneath the `bpf` one.
+pub struct Runs {
+    path: PathBuf,
+    id: u64,
+    controllers: String,
+}
+
+impl Runs {
+    pub fn open(home: &Home, backend: Backend) -> Result<Self, Error> {
+        let path =
+            Self::path(home, backend).ok_or(io::ErrorKind::NotFound).doing("find the cgroup v2 tree")?;
+        fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
+        let enabled = || fs::read_to_string(path.join("cgroup.subtree_control")).unwrap_or_default();
+        let before = enabled();
+        for controller in CONTROLLERS.iter().filter(|controller| !has_word(&before, controller)) {
+            for cgroup in [&path.join(".."), &path] {
+                // A controller that stays off is reported when a limit needs it.
+                let _ = fs::write(cgroup.join("cgroup.subtree_control"), format!("+{controller}"));
+            }
+        }
+        let id = fs::metadata(&path).doing(format_args!("examine {}", path.display()))?.ino();
+        Ok(Self { id, controllers: enabled(), path })
+    }
+
+    /// Whether a cgroup here could enforce any limit.
+    pub fn host_has_controllers() -> bool {
+        let available = tree().and_then(|tree| fs::read_to_string(tree.join("cgroup.controllers")).ok());
+        available.is_some_and(|list| CONTROLLERS.iter().any(|controller| has_word(&list, controller)))
+    }
+
+    fn path(home: &Home, backend: Backend) -> Option<PathBuf> {
+        let suffix = if backend == Backend::Bpf { "" } else { "-notify" };
+        Some(tree()?.join(format!("{}{suffix}", home.name())))
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn create(&self, warden: i32) -> Result<Cgroup, Error> {
+        let start =
+            Process::of(warden).ok_or(io::ErrorKind::NotFound).doing("examine the run's warden")?.start;
+        let mut names = (0..1000).map(|attempt| self.path.join(format!("run-{warden}-{start}-{attempt}")));
+        let path =
+            names.find(|path| !path.exists()).ok_or(io::ErrorKind::AlreadyExists).doing("name a cgroup")?;
+        fs::create_dir(&path).and_then(|()| Cgroup::at(path)).doing("create the run's cgroup")
+    }
+
+    /// Applies the stated limits, and defaults for the others. Returns the limits that are now in force.
+    pub fn limit(&self, cgroup: &Cgroup, stated: &Limits) -> Result<Limits, Error> {
+        let memory = nix::sys::sysinfo::sysinfo().doing("read the size of memory")?.ram_total() / 4 * 3;
+        let threads =
+            fs::read_to_string("/proc/sys/kernel/threads-max").ok().and_then(|it| it.trim().parse().ok());
+        let pids = threads.map_or(DEFAULT_PIDS, |threads: u64| DEFAULT_PIDS.min(threads / 4));
+        let apply = |controller, stated: Option<u64>, default, text: fn(u64) -> String| {
+            if !has_word(&self.controllers, controller) {
+                return stated.map_or(Ok(None), |_| Err(unenforceable(controller)));
+            }
+            let Some(value) = stated.or(default) else { return Ok(None) };
+            cgroup.write(&format!("{controller}.max"), &text(value)).map(|()| Some(value))
+        };
+        let memory = apply("memory", stated.memory, Some(memory), |bytes| bytes.to_string())?;
+        // Swap would let a run hold more than it was given. The file is missing where swap is not accounted.
+        if stated.memory.is_some() && cgroup.path.join("memory.swap.max").exists() {
+            cgroup.write("memory.swap.max", "0")?;
+        }
+        let quota = |thousandths: u64| {
+            format!("{} {CPU_PERIOD_US}", thousandths.saturating_mul(CPU_PERIOD_US) / 1000)
+        };
+        let pids = apply("pids", stated.pids, Some(pids), |count| count.to_string())?;
+        Ok(Limits { memory, pids, cpu: apply("cpu", stated.cpu, None, quota)?, ..stated.clone() })
+    }
+
+    /// Destroys the runs whose wardens are gone, and returns the others with their wardens.
+    pub fn sweep(&self) -> Vec<(Cgroup, i32)> {
+        let keep = |(cgroup, warden): (Cgroup, Option<i32>)| {
+            if warden.is_none()
+                && let Err(error) = cgroup.destroy()
+            {
+                eprintln!("varek: {error}");
+            }
+            Some((cgroup, warden?))
+        };
+        self.list().into_iter().filter_map(keep).collect()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.list().is_empty()
+    }
+
+    /// Every run's cgroup, with its warden if that still lives.
+    fn list(&self) -> Vec<(Cgroup, Option<i32>)> {
+        let run = |entry: fs::DirEntry| {
+            let name = entry.file_name().into_string().ok()?;
+            let mut parts = name.strip_prefix("run-")?.split('-');
+            let (pid, start): (i32, u64) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
+            let warden = Process::of(pid).filter(|process| process.start == start && !process.is_zombie);
+            Some((Cgroup::at(entry.path()).ok()?, warden.map(|_| pid)))
+        };
+        fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(run).collect()
+    }
+
+    /// Fails quietly while a run is left.
+    pub fn remove(&self) {
+        let _ = fs::remove_dir(&self.path);
+    }
+}
+
+/// The limits in force on a run that can have no cgroup.
+pub fn without_cgroup(stated: &Limits) -> Result<Limits, Error> {
+    let needs = [("memory", stated.memory), ("cpu", stated.cpu), ("pids", stated.pids)];
+    match needs.iter().find(|(_, limit)| limit.is_some()) {
+        Some((controller, _)) => Err(unenforceable(controller)),
+        None => Ok(stated.clone()),
+    }
+}
+
+fn unenforceable(controller: &str) -> Error {
+    Error::Refused(format!(
+        "`limit {controller}` cannot be enforced here: it needs cgroup v2's {controller} controller, and root or a \
+         running `varek daemon`. Remove the limit, or see `varek doctor`"
+    ))
+}
+
+fn tree() -> Option<&'static Path> {
+    let is_v2 =
+        |path: &&Path| statfs(*path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC);
+    ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(Path::new).into_iter().find(is_v2)
+}
+
+fn has_word(list: &str, word: &str) -> bool {
+    list.split_whitespace().any(|listed| listed == word)
+}
+
+/// One run's cgroup.
+pub struct Cgroup {
+    path: PathBuf,
+    id: u64,
+}
+
+impl Cgroup {
+    fn at(path: PathBuf) -> io::Result<Self> {
+        Ok(Self { id: fs::metadata(&path)?.ino(), path })
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    pub fn folder(&self) -> Result<File, Error> {
+        File::open(&self.path).doing(format_args!("open {}", self.path.display()))
+    }
+
+    /// Opens a control file for writing.
+    pub(crate) fn open(&self, file: &str) -> Result<File, Error> {
+        File::options().write(true).open(self.path.join(file)).doing(format_args!("open the run's {file}"))
+    }
+
+    pub(crate) fn write(&self, file: &str, text: &str) -> Result<(), Error> {
+        self.open(file)?.write_all(text.as_bytes()).doing(format_args!("write `{text}` to the run's {file}"))
+    }
+
+    /// Moves a warden's agent in. It must be the warden's grandchild, before and after: its number could be reused.
+    pub(crate) fn adopt(&self, agent: i32, warden: i32) -> Result<(), Error> {
+        let is_agent = || {
+            let process = Process::of(agent)?;
+            (Process::of(process.parent)?.parent == warden).then_some(process.start)
+        };
+        let refusal = || Error::Refused(format!("process {agent} is not this run's agent"));
+        let (start, before) = (is_agent().ok_or_else(refusal)?, cgroup_of(agent));
+        self.write("cgroup.procs", &agent.to_string())?;
+        if is_agent() == Some(start) {
+            return Ok(());
+        }
+        if let Some(before) = before {
+            let _ = fs::write(before.join("cgroup.procs"), agent.to_string());
+        }
+        Err(refusal())
+    }
+
+    /// Kills whatever is left inside, and removes the cgroup.
+    pub fn destroy(&self) -> Result<(), Error> {
+        let (mut waited, mut pause) = (Duration::ZERO, Duration::from_millis(1));
+        loop {
+            match fs::remove_dir(&self.path) {
+                Err(error) if error.kind() == io::ErrorKind::ResourceBusy && waited < REMOVAL_PATIENCE => {}
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+                outcome => return outcome.doing(format_args!("remove {}", self.path.display())),
+            }
+            self.write("cgroup.kill", "1")?;
+            std::thread::sleep(pause);
+            waited += pause;
+            pause = (2 * pause).min(Duration::from_millis(500));
+        }
+    }
+}
+
+fn cgroup_of(pid: i32) -> Option<PathBuf> {
+    let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
+    Some(tree()?.join(memberships.lines().find_map(|line| line.strip_prefix("0::/"))?))
+}
+
+struct Process {
+    parent: i32,
+    /// In clock ticks since boot; with the pid, it names one process for good.
+    start: u64,
+    is_zombie: bool,
+}
+
+impl Process {
+    fn of(pid: i32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The command's name may hold anything, so count fields from its closing bracket.
+        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let fields: Vec<&str> = after_name.split_whitespace().collect();
+        let (parent, start) = (fields.get(1)?.parse().ok()?, fields.get(19)?.parse().ok()?);
+        Some(Self { parent, start, is_zombie: fields[0] == "Z" })
+    }
+}

@@ -1,0 +1,46 @@
+//! Where one daemon keeps its socket, pins and cgroups.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+const SYSTEM_RUNTIME_DIR: &str = "/run/varek";
+pub(crate) const BPF_FS: &str = "/sys/fs/bpf";
+
+#[derive(Clone, Debug)]
+pub struct Home {
+    runtime_dir: PathBuf,
+    /// Tells the pins and cgroups of a daemon with a moved state folder from the host's own.
+    name: String,
+}
+
+impl Home {
+    pub fn new(runtime_dir: &Path) -> Self {
+        let name = if runtime_dir == Path::new(SYSTEM_RUNTIME_DIR) {
+            "varek".to_owned()
+        } else {
+            format!("varek-{}", &crate::digest(runtime_dir.as_os_str().as_bytes())[..12])
+        };
+        Self { runtime_dir: runtime_dir.to_owned(), name }
+    }
+
+    pub fn runtime_dir(&self) -> &Path {
+        &self.runtime_dir
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn socket(&self) -> PathBuf {
+        self.runtime_dir.join("daemon.sock")
+    }
+
+    /// Locked for as long as the daemon lives.
+    pub(crate) fn pid_file(&self) -> PathBuf {
+        self.runtime_dir.join("daemon.pid")
+    }
+
+    pub(crate) fn pins(&self) -> PathBuf {
+        Path::new(BPF_FS).join(&self.name)
+    }
+}

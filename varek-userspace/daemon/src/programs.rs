@@ -1,0 +1,275 @@
+//! Loading, attaching and pinning the LSM programs.
+//!
+//! Pins outlive the daemon, because a hook that is not attached allows everything. They lie under the daemon's folder
+//! in bpffs: `maps/NAME`, and `links/HOOK-BUILD` and `programs/HOOK-BUILD`, where BUILD is the object's digest.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use aya::programs::links::FdLink;
+use aya::programs::{FExit, Lsm, LsmAttachType, ProgramError, ProgramFd, ProgramInfo, ProgramType};
+use aya::{Btf, Ebpf, EbpfLoader, Endianness};
+use nix::mount::{MsFlags, mount};
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use ring::rand::SystemRandom;
+use varek_common::kernel::SHIFTING_HOOKS;
+use varek_common::run::Host;
+use varek_sys::bpf::Map;
+
+use crate::btf::{self, Types};
+use crate::cgroup::Runs;
+use crate::error::{Doing, Error};
+use crate::home::{BPF_FS, Home};
+
+pub static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/varek.bpf.o");
+
+/// The maps that hold runs' state, which a newer daemon takes over. The folder cache is each build's own.
+const SHARED_MAPS: [&str; 6] = ["RUNS", "TABLES", "RINGS", "ESTATES", "GRANTS", "LINK_MARKS"];
+/// Names the layout of those maps. A daemon with another must not take them over.
+const LAYOUT: &str = "layout-1";
+/// Hooks that older kernels lack, because others of ours see the same calls there.
+const NEWER_HOOKS: [&str; 4] = ["file_truncate", "inode_get_acl", "inode_set_acl", "inode_remove_acl"];
+const MOVE_WATCHER: &str = "d_move";
+const MOVE_FUNCTION: &str = "__d_move";
+
+/// The attached programs.
+pub struct Programs {
+    pins: PathBuf,
+    programs: Vec<ProgramFd>,
+}
+
+impl Programs {
+    /// Fails, leaving nothing behind, where the kernel will not take an LSM program at all.
+    pub fn try_kernel() -> Result<(), Error> {
+        // The hooks read x86-64's registers, and the folder cache relies on its memory ordering.
+        if !cfg!(target_arch = "x86_64") {
+            return Err(Error::NoBpf("they are built for x86-64 alone".into()));
+        }
+        match aya::sys::is_program_supported(ProgramType::Lsm(LsmAttachType::Mac)) {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(Error::NoBpf("its kernel cannot attach them".into())),
+            Err(error) => Err(Error::NoBpf(format!("its kernel refuses them ({})", with_causes(&error)))),
+        }
+    }
+
+    /// Takes over the pinned programs if they are this build's. Otherwise attaches this build's, then drops the old.
+    pub fn attach(home: &Home, runs: &Runs, object: &[u8]) -> Result<Self, Error> {
+        let mut attached = Self { pins: home.pins(), programs: Vec::new() };
+        attached.make_folders()?;
+        let build = format!("{}-{}", &crate::digest(object)[..12], runs.id());
+        let complete = attached.pins.join(format!("complete-{build}"));
+        if !complete.exists() {
+            let attempt = format!("{build}-{}", std::process::id());
+            attached.load(runs, object, &attempt)?;
+            attached.unpin_all_but(&attempt)?;
+            fs::create_dir(&complete).doing("mark the programs as complete")?;
+        }
+        for pin in entries(&attached.pins.join("programs"))? {
+            let fd = ProgramInfo::from_pin(&pin).and_then(|info| info.fd());
+            attached
+                .programs
+                .push(fd.map_err(io::Error::other).doing(format_args!("open {}", pin.display()))?);
+        }
+        see_a_refusal(runs)?;
+        Ok(attached)
+    }
+
+    pub fn map(&self, name: &str) -> Result<Map, Error> {
+        Map::open_pinned(&self.pins.join("maps").join(name)).doing(format_args!("open the map {name}"))
+    }
+
+    /// Whether the kernel has skipped a program because it was already running. A skipped hook allows its call.
+    pub fn were_skipped(&self) -> bool {
+        self.programs.iter().any(|program| {
+            let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", program.as_fd().as_raw_fd()));
+            let misses =
+                |line: &str| line.strip_prefix("recursion_misses:").is_some_and(|count| count.trim() != "0");
+            info.is_ok_and(|info| info.lines().any(misses))
+        })
+    }
+
+    /// Detaches everything. Only for when no run is left.
+    pub fn unpin(home: &Home) {
+        let _ = fs::remove_dir_all(home.pins());
+    }
+
+    fn make_folders(&self) -> Result<(), Error> {
+        if statfs(BPF_FS).doing(format_args!("examine {BPF_FS}"))?.filesystem_type() != BPF_FS_MAGIC {
+            mount(Some("bpf"), BPF_FS, Some("bpf"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some("mode=700"))
+                .doing(format_args!("mount {BPF_FS}"))?;
+        }
+        if self.pins.join("maps").exists() && !self.pins.join(LAYOUT).exists() {
+            let pins = self.pins.display();
+            return Err(Error::NoBpf(format!("{pins} is another version's; end its runs, then remove it")));
+        }
+        for folder in [LAYOUT, "maps", "links", "programs"] {
+            private_folder(&self.pins.join(folder)).doing(format_args!("create {}", self.pins.display()))?;
+        }
+        Ok(())
+    }
+
+    fn load(&self, runs: &Runs, object: &[u8], build: &str) -> Result<(), Error> {
+        let bytes = btf::read()?;
+        let types = Types::parse(&bytes)?;
+        // Before this function came, a program was skipped while another instance of it was preempted.
+        if !types.has_function("__bpf_prog_enter_recur") {
+            return Err(Error::NoBpf("its kernel can skip a preempted hook; 6.1.54 and later do not".into()));
+        }
+        let btf =
+            Btf::parse(&bytes, Endianness::default()).map_err(|error| Error::NoBpf(with_causes(&error)))?;
+        let mut ebpf = self.open_object(object, &types, runs, true)?;
+        if let Err(error) = self.attach_one::<FExit>(&mut ebpf, &btf, MOVE_WATCHER, build) {
+            eprintln!(
+                "varek: running without the folder cache, since folder moves cannot be watched: {error}"
+            );
+            ebpf = self.open_object(object, &types, runs, false)?;
+        }
+        forward_log(&mut ebpf);
+        let hooks: Vec<String> = ebpf.programs().map(|(name, _)| name.to_owned()).collect();
+        for hook in hooks.iter().filter(|hook| *hook != MOVE_WATCHER) {
+            if types.has_function(&format!("bpf_lsm_{hook}")) || !NEWER_HOOKS.contains(&hook.as_str()) {
+                self.attach_one::<Lsm>(&mut ebpf, &btf, hook, build)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn open_object(
+        &self,
+        object: &[u8],
+        types: &Types,
+        runs: &Runs,
+        watches_moves: bool,
+    ) -> Result<Ebpf, Error> {
+        let offsets: Vec<u32> = types.offsets()?.iter().map(|found| found.offset).collect();
+        let dentry_argument = |hook| {
+            let arguments = types.pointees(&format!("bpf_lsm_{hook}")).unwrap_or_default();
+            let position = arguments.iter().take(2).position(|name| name == b"dentry");
+            position
+                .map(|position| position as u32)
+                .ok_or(Error::NoBpf(format!("its `{hook}` hook is unfamiliar")))
+        };
+        let dentry_arguments =
+            SHIFTING_HOOKS.into_iter().map(dentry_argument).collect::<Result<Vec<_>, _>>()?;
+        let random = ring::rand::generate(&SystemRandom::new()).map_err(|_| io::ErrorKind::Other);
+        let hash_key = u64::from_ne_bytes(random.doing("get random bytes")?.expose()) | 1;
+        let host = Host { runs_cgroup: runs.id(), hash_key, watches_moves: watches_moves.into() };
+        let mut loader = EbpfLoader::new();
+        loader
+            .btf(None)
+            .override_global("OFFSETS", offsets.as_slice(), true)
+            .override_global("DENTRY_ARGUMENTS", dentry_arguments.as_slice(), true)
+            .override_global("HOST", bytemuck::bytes_of(&host), true);
+        for name in SHARED_MAPS {
+            loader.map_pin_path(name, self.pins.join("maps").join(name));
+        }
+        loader.load(object).map_err(|error| Error::NoBpf(with_causes(&error)))
+    }
+
+    fn attach_one<P: Hook>(&self, ebpf: &mut Ebpf, btf: &Btf, name: &str, build: &str) -> Result<(), Error>
+    where
+        for<'a> &'a mut P: TryFrom<&'a mut aya::programs::Program, Error = ProgramError>,
+    {
+        let pin = |folder| self.pins.join(folder).join(format!("{name}-{build}"));
+        let mut attach = || -> Result<(), Box<dyn std::error::Error>> {
+            let program = ebpf.program_mut(name).ok_or("the object lacks it")?;
+            let link = <&mut P>::try_from(&mut *program)?.load_and_attach(name, btf)?;
+            link.pin(pin("links"))?;
+            Ok(program.pin(pin("programs"))?)
+        };
+        attach()
+            .map_err(|error| Error::NoBpf(format!("its kernel refused `{name}`: {}", with_causes(&*error))))
+    }
+
+    fn unpin_all_but(&self, build: &str) -> Result<(), Error> {
+        for marker in entries(&self.pins)? {
+            if marker.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"complete-")) {
+                fs::remove_dir(&marker).doing(format_args!("remove {}", marker.display()))?;
+            }
+        }
+        for pin in [entries(&self.pins.join("links"))?, entries(&self.pins.join("programs"))?].concat() {
+            if !pin.as_os_str().as_encoded_bytes().ends_with(build.as_bytes()) {
+                fs::remove_file(&pin).doing(format_args!("remove {}", pin.display()))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+trait Hook {
+    fn load_and_attach(&mut self, name: &str, btf: &Btf) -> Result<FdLink, ProgramError>;
+}
+
+impl Hook for Lsm {
+    fn load_and_attach(&mut self, name: &str, btf: &Btf) -> Result<FdLink, ProgramError> {
+        self.load(name, btf)?;
+        self.attach().and_then(|link| self.take_link(link)).map(FdLink::from)
+    }
+}
+
+impl Hook for FExit {
+    fn load_and_attach(&mut self, _: &str, btf: &Btf) -> Result<FdLink, ProgramError> {
+        self.load(MOVE_FUNCTION, btf)?;
+        self.attach().and_then(|link| self.take_link(link)).map(FdLink::from)
+    }
+}
+
+/// Programs load and attach even where `bpf` is not an active LSM. So launch something in a run's cgroup that has
+/// no table, which only working hooks refuse.
+fn see_a_refusal(runs: &Runs) -> Result<(), Error> {
+    let cgroup = runs.create(std::process::id() as i32)?;
+    let mut command = Command::new("/proc/self/exe");
+    command.arg("--version").stdout(Stdio::null());
+    let launch =
+        varek_sys::bpf::launch_in_cgroup(command, cgroup.open("cgroup.procs")?).and_then(|mut it| it.wait());
+    cgroup.destroy()?;
+    match launch {
+        Err(error) if error.raw_os_error() == Some(nix::libc::EACCES) => Ok(()),
+        Err(error) => Err(error).doing("try the hooks"),
+        Ok(_) => {
+            Err(Error::NoBpf("the hooks attach but never run; add `bpf` to the kernel's `lsm=` list".into()))
+        }
+    }
+}
+
+/// Prints what a debug build of the programs logs. A release build has no log.
+fn forward_log(ebpf: &mut Ebpf) {
+    struct StandardError;
+    impl log::Log for StandardError {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+        fn log(&self, record: &log::Record) {
+            eprintln!("varek: hook: {}", record.args());
+        }
+        fn flush(&self) {}
+    }
+    if let Ok(mut logger) = aya_log::EbpfLogger::init_with_logger(ebpf, StandardError) {
+        std::thread::spawn(move || {
+            use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+            loop {
+                let _ = poll(&mut [PollFd::new(logger.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+                logger.flush();
+            }
+        });
+    }
+}
+
+fn private_folder(path: &Path) -> io::Result<()> {
+    use std::os::unix::fs::DirBuilderExt;
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(path)
+}
+
+fn entries(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    let paths = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+    paths.doing(format_args!("list {}", folder.display()))
+}
+
+/// aya keeps the errno and the verifier's log in an error's sources.
+fn with_causes(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(Some(error), |error| error.source());
+    causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

@@ -1,0 +1,324 @@
+//! The daemon's life: its socket, its requests, and its watch over the wardens.
+
+use std::collections::HashMap;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, RwLock};
+use std::time::{Duration, Instant};
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use varek_common::run::mode;
+
+use crate::error::{Doing, Error};
+use crate::metrics::Metrics;
+use crate::protocol::{Channel, Envelope, MAX_TABLE_UPLOAD, Offer, Reply, Request, VERSION};
+use crate::registry::{Registry, Run};
+use crate::tables::Rejection;
+use crate::{Backend, Home, http, lock, programs};
+
+const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
+const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
+const CONNECTIONS_PER_USER: usize = 64;
+/// A daemon that a run started ends after this long without one.
+const IDLE_LIFE: Duration = Duration::from_secs(600);
+const WATCH_INTERVAL_MS: u16 = 200;
+const SKIP_CHECK_INTERVAL: Duration = Duration::from_secs(5);
+
+pub struct Options {
+    pub home: Home,
+    pub metrics: Option<SocketAddr>,
+    /// Started by a run: fails without the hooks, does without metrics if the port is taken, and ends when idle.
+    pub on_demand: bool,
+    /// Another build of the programs.
+    pub object: Option<PathBuf>,
+}
+
+pub struct Server {
+    shared: Arc<Shared>,
+    listener: UnixListener,
+    metrics_listener: Option<TcpListener>,
+    stop_signals: SignalFd,
+    options: Options,
+    _pid_file: File,
+}
+
+struct Shared {
+    registry: Registry,
+    metrics: Metrics,
+    users: Mutex<HashMap<u32, Arc<User>>>,
+    /// Held for reading by each request, and for writing to leave the host.
+    in_service: RwLock<()>,
+    last_run: Mutex<Instant>,
+}
+
+/// Cloned once per open connection, which is how they are counted.
+#[derive(Default)]
+struct User {
+    /// One table at a time bounds the memory and the CPU that a user can take.
+    uploading: Mutex<()>,
+}
+
+impl Server {
+    /// Returns once the daemon is ready: connections made from here on will be served.
+    pub fn start(options: Options) -> Result<Self, Error> {
+        let home = &options.home;
+        let folder = home.runtime_dir().display();
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(home.runtime_dir())
+            .doing(format_args!("create {folder}"))?;
+        let pid_file = File::options().create(true).append(true).open(home.pid_file());
+        let mut pid_file = pid_file.doing(format_args!("write in {folder}"))?;
+        // Any user who could open the file could lock it, and keep the daemon from starting.
+        pid_file.set_permissions(Permissions::from_mode(0o600)).doing("protect the pid file")?;
+        pid_file.try_lock().map_err(|_| Error::AlreadyRunning(folder.to_string()))?;
+        pid_file
+            .set_len(0)
+            .and_then(|()| writeln!(pid_file, "{}", std::process::id()))
+            .doing("write the pid file")?;
+
+        let stop = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+        stop.thread_block().doing("block signals")?;
+        let stop_signals = SignalFd::with_flags(&stop, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC);
+        let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE).doing("read the limit on open files")?;
+        setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files).doing("raise the limit on open files")?;
+        let metrics_listener = match options.metrics.map(|address| (address, TcpListener::bind(address))) {
+            Some((_, Err(_))) if options.on_demand => None,
+            Some((address, bound)) => Some(bound.doing(format_args!("serve metrics on {address}"))?),
+            None => None,
+        };
+
+        let object =
+            options.object.as_ref().map(|path| fs::read(path).doing(format_args!("read {}", path.display())));
+        let registry = Registry::recover(home, object.transpose()?.as_deref().unwrap_or(programs::OBJECT))?;
+        if options.on_demand {
+            registry.kernel().inspect_err(|_| registry.leave_host())?;
+        }
+        let listener = Channel::listen(&home.socket()).doing(format_args!("listen in {folder}"))?;
+        fs::set_permissions(home.socket(), Permissions::from_mode(0o666))
+            .doing("open the socket to all users")?;
+        let shared = Shared {
+            registry,
+            metrics: Metrics::new().map_err(io::Error::other).doing("register the metrics")?,
+            users: Mutex::default(),
+            in_service: RwLock::default(),
+            last_run: Instant::now().into(),
+        };
+        let stop_signals = stop_signals.doing("watch for signals")?;
+        Ok(Self {
+            shared: shared.into(),
+            listener,
+            metrics_listener,
+            stop_signals,
+            options,
+            _pid_file: pid_file,
+        })
+    }
+
+    /// Why `bpf` runs will be refused, if they will.
+    pub fn bpf_trouble(&self) -> Option<&str> {
+        self.shared.registry.kernel.as_ref().err().map(String::as_str)
+    }
+
+    pub fn metrics_address(&self) -> Option<SocketAddr> {
+        self.metrics_listener.as_ref()?.local_addr().ok()
+    }
+
+    /// Serves until told to stop. The hooks stay attached if any run is left.
+    pub fn serve(self) -> Result<(), Error> {
+        let (shared, listener) = (self.shared.clone(), self.listener);
+        std::thread::spawn(move || shared.accept(&listener));
+        if let Some(listener) = self.metrics_listener {
+            let shared = self.shared.clone();
+            std::thread::spawn(move || {
+                http::serve(&listener, move || shared.metrics.render(&shared.registry))
+            });
+        }
+        let (shared, registry) = (&self.shared, &self.shared.registry);
+        let mut checked_for_skips = Instant::now();
+        loop {
+            for run in registry.take_orphans(WATCH_INTERVAL_MS) {
+                shared.metrics.orphans.inc();
+                shared.clear_away(run);
+            }
+            if checked_for_skips.elapsed() > SKIP_CHECK_INTERVAL {
+                checked_for_skips = Instant::now();
+                shared.stop_if_hooks_were_skipped()?;
+            }
+            let is_unwanted =
+                || lock(&shared.last_run).elapsed() > IDLE_LIFE || !self.options.home.socket().exists();
+            let is_stopped = matches!(self.stop_signals.read_signal(), Ok(Some(_)));
+            if is_stopped || (self.options.on_demand && is_unwanted() && registry.is_idle()) {
+                let _ = fs::remove_file(self.options.home.socket());
+                // Kept until the process ends, so that no run is admitted after the hooks have gone.
+                std::mem::forget(shared.in_service.write());
+                registry.leave_host();
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl Shared {
+    fn accept(self: Arc<Self>, listener: &UnixListener) {
+        for stream in listener.incoming() {
+            let Ok(mut channel) = stream.map(|stream| Channel::new(stream, REQUEST_PATIENCE)) else {
+                std::thread::sleep(Duration::from_millis(10));
+                continue;
+            };
+            let Ok(peer) = channel.peer() else { continue };
+            let user = lock(&self.users).entry(peer.uid()).or_default().clone();
+            if Arc::strong_count(&user) > CONNECTIONS_PER_USER + 1 {
+                let _ = channel.send(&Reply::Busy, &[]);
+                continue;
+            }
+            let call = Call { shared: self.clone(), channel, pid: peer.pid(), uid: peer.uid(), user };
+            // Without a thread the connection closes, and the client asks again.
+            let _ = std::thread::Builder::new().spawn(|| call.answer());
+        }
+    }
+
+    fn clear_away(self: &Arc<Self>, run: Arc<Run>) {
+        *lock(&self.last_run) = Instant::now();
+        let shared = self.clone();
+        let work =
+            move || shared.registry.clear_away(&run).unwrap_or_else(|error| eprintln!("varek: {error}"));
+        if std::thread::Builder::new().spawn(work.clone()).is_err() {
+            work();
+        }
+    }
+
+    fn stop_if_hooks_were_skipped(&self) -> Result<(), Error> {
+        if !self.registry.kernel.as_ref().is_ok_and(|kernel| kernel.programs.were_skipped()) {
+            return Ok(());
+        }
+        std::mem::forget(self.in_service.write());
+        self.registry.take_all().iter().try_for_each(|run| self.registry.clear_away(run))?;
+        self.registry.leave_host();
+        Err(Error::NoBpf("its kernel skipped a hook, so every run has been ended".into()))
+    }
+}
+
+/// One connection.
+struct Call {
+    shared: Arc<Shared>,
+    channel: Channel,
+    pid: i32,
+    uid: u32,
+    user: Arc<User>,
+}
+
+impl Call {
+    fn answer(mut self) {
+        let (reply, descriptors) = self.handle().unwrap_or_else(|error| match error {
+            Error::NoBpf(why) => (Reply::NoBpf(why), Vec::new()),
+            other => (Reply::Refused(other.to_string()), Vec::new()),
+        });
+        self.channel.extend(REQUEST_PATIENCE);
+        let _ = self.channel.send(&reply, &descriptors.iter().map(AsFd::as_fd).collect::<Vec<_>>());
+    }
+
+    fn handle(&mut self) -> Result<(Reply, Vec<OwnedFd>), Error> {
+        let (Envelope { version, request }, files) = self.channel.receive().doing("read the request")?;
+        if version != VERSION {
+            return Err(Error::Refused(format!(
+                "the daemon speaks version {VERSION}, not {version}; restart it"
+            )));
+        }
+        let shared = self.shared.clone();
+        let registry = &shared.registry;
+        let reply = match request {
+            Request::Status => registry.kernel().map(|_| Reply::Done)?,
+            Request::Open { table, mode, limits } => {
+                let table = table.map(|offer| self.acquire(&offer)).transpose()?;
+                let _in_service = shared.in_service.read();
+                let run = registry.open(
+                    self.pid,
+                    self.uid,
+                    table.map(|slot| (slot, mode & !mode::REVOKED)),
+                    &limits,
+                )?;
+                return Ok((Reply::Opened { ticket: run.ticket, limits: run.limits }, run.descriptors));
+            }
+            Request::Report(report) => {
+                shared.metrics.add(&report)?;
+                Reply::Done
+            }
+            Request::Close => {
+                let Some(run) = registry.take(self.pid) else { return Ok((Reply::Number(0), Vec::new())) };
+                let on_bpf = registry.kernel.as_ref().ok().filter(|_| run.backend() == Backend::Bpf);
+                let lost =
+                    on_bpf.zip(run.cgroup.as_ref()).map_or(0, |(kernel, it)| kernel.slots.lost(it.id()));
+                shared.metrics.lost.inc_by(lost);
+                shared.clear_away(run);
+                Reply::Number(lost)
+            }
+            request => self.steer(&*registry.run_of(self.pid)?, request, files.first())?,
+        };
+        Ok((reply, Vec::new()))
+    }
+
+    /// The requests about a run that has begun.
+    fn steer(&mut self, run: &Run, request: Request, file: Option<&OwnedFd>) -> Result<Reply, Error> {
+        let refused = |why: &str| Error::Refused(why.to_owned());
+        let cgroup = run.cgroup.as_ref().ok_or_else(|| refused("this run has no cgroup"))?;
+        if let Request::Adopt { agent } = request {
+            return cgroup.adopt(agent, run.warden).map(|()| Reply::Done);
+        }
+        let table = run.table.as_ref().ok_or_else(|| refused("this run is not on `bpf`"))?;
+        let shared = self.shared.clone();
+        let kernel = shared.registry.kernel()?;
+        match request {
+            Request::Grant { thread, inodes } => kernel.slots.grant(cgroup.id(), thread, &inodes)?,
+            Request::Revoke => kernel.slots.revoke(cgroup.id()),
+            Request::LinksMade => {
+                let file = file.ok_or_else(|| refused("no file came with the request"))?;
+                return Ok(Reply::Number(kernel.slots.links_made(cgroup.id(), file.as_fd())));
+            }
+            Request::Reload { table: offer } => {
+                let new = self.acquire(&offer)?;
+                let ticket = kernel.slots.switch_table(cgroup.id(), new);
+                kernel.tables.release(table.swap(new, SeqCst))?;
+                return Ok(Reply::Number(ticket.0));
+            }
+            _ => return Err(refused("the request is out of place")),
+        }
+        Ok(Reply::Done)
+    }
+
+    /// Finds an offered table among those loaded, or asks for it and has it checked.
+    fn acquire(&mut self, offer: &Offer) -> Result<u32, Error> {
+        let (shared, user) = (self.shared.clone(), self.user.clone());
+        let tables = &shared.registry.kernel()?.tables;
+        if let Some(slot) = tables.acquire(&offer.key) {
+            return Ok(slot);
+        }
+        if offer.lengths.iter().fold(0, |sum: usize, len| sum.saturating_add(*len)) > MAX_TABLE_UPLOAD {
+            return Err(Error::Refused(format!(
+                "a table may come to {} MiB at most",
+                MAX_TABLE_UPLOAD >> 20
+            )));
+        }
+        let _turn = lock(&user.uploading);
+        self.channel.extend(UPLOAD_PATIENCE);
+        self.channel.send(&Reply::SendTable, &[]).doing("ask for the table")?;
+        let [layers, cells, certificate] =
+            offer.lengths.map(|len| self.channel.read_bytes(len).doing("read the table"));
+        tables.load(&layers?, &cells?, &certificate?, self.uid).map_err(|rejection| match rejection {
+            Rejection::Other(error) => error,
+            Rejection::Certificate(_) => {
+                shared.metrics.certificates_rejected.inc();
+                Error::Refused(rejection.to_string())
+            }
+        })
+    }
+}

@@ -1,0 +1,57 @@
+//! What the daemon needs to hand out maps, watch their owners and try its hooks.
+
+use std::fs::File;
+use std::io::{self, IoSliceMut, Write};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+
+use nix::errno::Errno;
+use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
+
+/// The most descriptors that one message can carry, so that none is ever installed unseen.
+const SCM_MAX_FD: usize = 253;
+
+/// Reads from a Unix socket, and takes ownership of the descriptors that come with the bytes.
+pub fn receive_with_descriptors(socket: BorrowedFd, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+    let mut control = nix::cmsg_space!([RawFd; SCM_MAX_FD]);
+    let mut buffers = [IoSliceMut::new(buffer)];
+    let message =
+        recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC)?;
+    let mut descriptors = Vec::new();
+    for control in message.cmsgs()? {
+        if let ControlMessageOwned::ScmRights(received) = control {
+            // SAFETY: the kernel has just installed these descriptors, so nothing else owns them.
+            descriptors.extend(received.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        }
+    }
+    Ok((message.bytes, descriptors))
+}
+
+/// A descriptor that becomes readable when the process ends.
+pub fn watch_process(pid: i32) -> io::Result<OwnedFd> {
+    // SAFETY: both arguments are integers, so the kernel touches none of our memory.
+    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+/// Spawns a command that first joins the cgroup whose `cgroup.procs` is given.
+pub fn launch_in_cgroup(mut command: Command, procs: File) -> io::Result<Child> {
+    // SAFETY: the closure only calls `write`, which is safe between `fork` and `exec`.
+    unsafe { command.pre_exec(move || (&procs).write_all(b"0")) }.spawn()
+}
+
+/// Closes the descriptors past the standard three that came through `exec`. Ours are all marked close-on-exec.
+pub fn close_inherited() {
+    let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    for fd in names.filter_map(|entry| entry.file_name().to_str()?.parse::<RawFd>().ok()).filter(|fd| *fd > 2)
+    {
+        // SAFETY: a descriptor without the mark was never opened by this program, so nothing here owns it.
+        unsafe {
+            if libc::fcntl(fd, libc::F_GETFD) == 0 {
+                libc::close(fd);
+            }
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! The `bpf` system call's map commands.
+
+use std::ffi::CString;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use bytemuck::{Pod, bytes_of};
+
+const MAP_CREATE: u32 = 0;
+const MAP_LOOKUP_ELEM: u32 = 1;
+const MAP_UPDATE_ELEM: u32 = 2;
+const MAP_DELETE_ELEM: u32 = 3;
+const OBJ_GET: u32 = 7;
+const OBJ_GET_INFO_BY_FD: u32 = 15;
+const MAP_FREEZE: u32 = 22;
+
+#[derive(Clone, Copy)]
+pub enum MapKind {
+    Array {
+        value_size: usize,
+        entries: usize,
+    },
+    /// An array that programs cannot write, and that fits a map of maps whatever its length.
+    ReadOnlyArray {
+        value_size: usize,
+        entries: usize,
+    },
+    Ring {
+        bytes: usize,
+    },
+}
+
+/// A map whose key and value sizes are known, so that every access can be checked against them.
+/// Per-CPU maps, whose values are larger than they say, are refused.
+pub struct Map {
+    fd: OwnedFd,
+    key_size: usize,
+    value_size: usize,
+    entries: usize,
+}
+
+/// # Safety
+/// Every address in `attributes` must be valid for what `command` does with it.
+unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<RawFd> {
+    // SAFETY: the kernel touches at most the given size of `attributes`; the caller vouches for the addresses in it.
+    match unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_mut(attributes), size_of::<T>()) } {
+        -1 => Err(io::Error::last_os_error()),
+        result => Ok(result as RawFd),
+    }
+}
+
+impl Map {
+    pub fn create(kind: MapKind) -> io::Result<Self> {
+        const ARRAY: usize = 2;
+        const RINGBUF: usize = 27;
+        const RDONLY_PROG_INNER_MAP: usize = 1 << 7 | 1 << 12;
+        let attributes = match kind {
+            MapKind::Array { value_size, entries } => [ARRAY, 4, value_size, entries, 0],
+            MapKind::ReadOnlyArray { value_size, entries } => {
+                [ARRAY, 4, value_size, entries, RDONLY_PROG_INNER_MAP]
+            }
+            MapKind::Ring { bytes } => [RINGBUF, 0, 0, bytes, 0],
+        };
+        // SAFETY: the attributes hold no address, and the result is a new descriptor that nothing else owns.
+        Self::new(unsafe {
+            OwnedFd::from_raw_fd(bpf(MAP_CREATE, &mut attributes.map(|field| field as u32))?)
+        })
+    }
+
+    pub fn open_pinned(path: &Path) -> io::Result<Self> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        // SAFETY: the path outlives the call, and the result is a new descriptor that nothing else owns.
+        Self::new(unsafe { OwnedFd::from_raw_fd(bpf(OBJ_GET, &mut [path.as_ptr() as u64, 0])?) })
+    }
+
+    pub fn new(fd: OwnedFd) -> io::Result<Self> {
+        const PER_CPU: [u32; 4] = [5, 6, 10, 21];
+        #[repr(C)]
+        struct Request {
+            fd: RawFd,
+            len: u32,
+            info: *mut [u32; 5],
+        }
+        let mut info = [0; 5];
+        let mut request = Request { fd: fd.as_raw_fd(), len: size_of_val(&info) as u32, info: &raw mut info };
+        // SAFETY: `info` has the length given, and outlives the call.
+        unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut request) }?;
+        let [kind, _id, key_size, value_size, entries] = info;
+        if PER_CPU.contains(&kind) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        Ok(Self {
+            fd,
+            key_size: key_size as usize,
+            value_size: value_size as usize,
+            entries: entries as usize,
+        })
+    }
+
+    pub fn entries(&self) -> usize {
+        self.entries
+    }
+
+    pub fn value_size(&self) -> usize {
+        self.value_size
+    }
+
+    /// Returns whether the key was there.
+    pub fn read(&self, key: &impl Pod, value: &mut [u8]) -> io::Result<bool> {
+        self.check_value(value)?;
+        // SAFETY: `value` has the map's value size, and is ours to write.
+        unsafe { self.on_element(MAP_LOOKUP_ELEM, key, value.as_mut_ptr()) }
+    }
+
+    /// In a map of maps the new value shows at once, but the call returns only after an RCU grace period.
+    pub fn write(&self, key: &impl Pod, value: &[u8]) -> io::Result<()> {
+        self.check_value(value)?;
+        // SAFETY: `value` has the map's value size, and this command only reads it.
+        let found = unsafe { self.on_element(MAP_UPDATE_ELEM, key, value.as_ptr().cast_mut()) }?;
+        if found { Ok(()) } else { Err(io::ErrorKind::NotFound.into()) }
+    }
+
+    /// Returns whether the key was there.
+    pub fn remove(&self, key: &impl Pod) -> io::Result<bool> {
+        // SAFETY: this command takes no value.
+        unsafe { self.on_element(MAP_DELETE_ELEM, key, std::ptr::null_mut()) }
+    }
+
+    /// Forbids every later write from userspace.
+    pub fn freeze(&self) -> io::Result<()> {
+        // SAFETY: the attributes hold no address.
+        unsafe { bpf(MAP_FREEZE, &mut self.fd.as_raw_fd()) }.map(drop)
+    }
+
+    fn check_value(&self, value: &[u8]) -> io::Result<()> {
+        if value.len() == self.value_size { Ok(()) } else { Err(io::ErrorKind::InvalidInput.into()) }
+    }
+
+    /// # Safety
+    /// `value` must be valid for what `command` does with one value of this map.
+    unsafe fn on_element(&self, command: u32, key: &impl Pod, value: *mut u8) -> io::Result<bool> {
+        let key = bytes_of(key);
+        if key.len() != self.key_size {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let mut attributes = [self.fd.as_raw_fd() as u64, key.as_ptr() as u64, value as u64, 0];
+        // SAFETY: the key has the map's key size, and the caller vouches for the value.
+        match unsafe { bpf(command, &mut attributes) } {
+            Ok(_) => Ok(true),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+}
+
+impl AsFd for Map {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
