@@ -98,15 +98,18 @@ impl Checker {
     /// Checks a record that has only `cert_rule` and `cert_witness`. The checker decides the other layers itself.
     pub fn check_policy_step(&self, question: &Question, step: &Step) -> Result<(), Rejected> {
         let object = self.object(question)?;
-        let word = object.word_for_lookup(question);
-        if let Some(layer) =
-            object.layers().find(|&layer| object.decide(question, layer, word).0 != Verdict::Satisfied)
-        {
-            return Err(Rejected::NotAllowed { layer });
-        }
-        let layer =
+        let own =
             self.layers.0.iter().position(|layer| layer.role == Role::Policy).ok_or(Rejected::Layers)?;
-        object.check(question, layer, word, Some(step))
+        let check = |word| match object
+            .layers()
+            .find(|&layer| object.decide(question, layer, word).0 != Verdict::Satisfied)
+        {
+            Some(layer) => Err(Rejected::NotAllowed { layer }),
+            None => object.check(question, own, word, Some(step)),
+        };
+        check(None).or_else(|rejected| {
+            object.words_for_lookup(question).find_map(|word| check(Some(word)).ok()).ok_or(rejected)
+        })
     }
 
     /// The checker's own decision. Two folders under different rules may be alike and still be UNKNOWN here: showing
@@ -204,7 +207,7 @@ impl Object<'_> {
     }
 
     fn verdict(&self, question: &Question) -> Verdict {
-        let word = self.word_for_lookup(question);
+        let word = self.words_for_lookup(question).next();
         self.layers().map(|layer| self.decide(question, layer, word).0).max().unwrap_or(Verdict::Unknown)
     }
 
@@ -278,9 +281,10 @@ impl Object<'_> {
         words::made_of(self.tested_bits()).any(|word| word & words::WRITING != 0 && self.opens(word))
     }
 
-    fn word_for_lookup(&self, question: &Question) -> Option<u32> {
-        let Question::Lookup { .. } = question else { return None };
-        words::made_of(self.tested_bits()).find(|&word| self.opens(word))
+    /// The flags of the opens by which a lookup may pass.
+    fn words_for_lookup(&self, question: &Question) -> impl Iterator<Item = u32> {
+        let is_lookup = matches!(question, Question::Lookup { .. });
+        words::made_of(self.tested_bits()).take_while(move |_| is_lookup).filter(|&word| self.opens(word))
     }
 
     fn tested_bits(&self) -> u32 {

@@ -47,7 +47,7 @@ pub fn compile(layers: &Layers) -> Result<Compiled, TooBig> {
         label.read(&positions, residual, layers.0.len());
         known.get(&label).copied().unwrap_or_else(|| {
             known.insert(label.clone(), rights.len() as u32);
-            rights.push(label.rights(&positions.effects, &layers.0, 0, writing));
+            rights.push(label.rights(&positions.effects, &layers.0, writing));
             rights.len() as u32 - 1
         })
     };

@@ -32,14 +32,14 @@ impl Label {
         }
     }
 
-    /// The rights under `layers`, of which the first is layer number `first`. `writing` has the writing flag classes.
-    pub fn rights(&self, effects: &[Effect], layers: &[Layer], first: usize, writing: u32) -> Rights {
+    /// `writing` has the flag classes that hold a writing word.
+    pub fn rights(&self, effects: &[Effect], layers: &[Layer], writing: u32) -> Rights {
         use outcome::*;
-        let outcomes = &self.outcomes[first..][..layers.len()];
+        let outcomes = &self.outcomes;
         let Some(everywhere) = outcomes.iter().copied().reduce(|a, b| a & b) else { return Rights::NONE };
         // Each layer's launch bits, if the arguments meet the `argv` rules with this outcome and no others.
         let launches = |met: u32| {
-            (first as u32..).zip(outcomes).map(move |(layer, plain)| {
+            (0..).zip(outcomes).map(move |(layer, plain)| {
                 let mut conditions = self.conditions.iter().map(|&number| &effects[number as usize]);
                 let decided = conditions.any(|effect| effect.layer == layer && effect.value == met);
                 if decided { met } else { plain & (ALLOW_LAUNCH | DENY_LAUNCH) }

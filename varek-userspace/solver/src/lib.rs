@@ -1,10 +1,10 @@
 //! Compiles rules into tables, places calls, and analyses policies.
 
+mod analysis;
 mod beneath;
 mod bytes;
 mod compile;
 mod decide;
-mod expectations;
 mod explore;
 mod glob;
 mod index;
@@ -15,8 +15,8 @@ mod residual;
 mod too_big;
 mod words;
 
+pub use analysis::{Shadowed, Unmet, Widening, check_expectations, diff, shadowed};
 pub use compile::{Compiled, compile};
 pub use decide::{Ruling, Solver};
-pub use expectations::{Unmet, check_expectations};
 pub use placement::{Placed, place};
 pub use too_big::{Limit, TooBig};
