@@ -1,8 +1,13 @@
 //! The solver, the checker and the table, against each other and against independent oracles.
 
 mod agreement;
+mod analyses;
+mod forgery;
+mod limits;
 mod naive;
+mod placement;
 mod random;
+mod z3;
 
 use std::sync::Arc;
 

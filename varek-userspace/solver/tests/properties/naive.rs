@@ -94,3 +94,11 @@ fn in_layer(layers: &Layers, layer: &Layer, question: Question) -> Verdict {
         None => Verdict::Unknown,
     }
 }
+
+pub fn is_resolved(path: &[u8]) -> bool {
+    let mut names = path.split(|&byte| byte == b'/');
+    path == b"/"
+        || (path.len() > 1
+            && names.next() == Some(b"")
+            && names.all(|name| !matches!(name, b"" | b"." | b"..")))
+}

@@ -132,3 +132,17 @@ pub fn argv(rng: &mut Rng) -> Vec<Vec<u8>> {
 pub fn address(rng: &mut Rng) -> SocketAddr {
     pick(rng, ADDRESSES).parse().unwrap()
 }
+
+/// The layers with one rule added, removed, moved or reversed.
+pub fn edited(rng: &mut Rng, layers: &Layers) -> Layers {
+    let mut edited = layers.clone();
+    let rules = &mut edited.0[rng.usize(..layers.0.len())].rules;
+    let at = rng.usize(..=rules.len());
+    match rng.u8(..4).min(if at == rules.len() { 0 } else { 3 }) {
+        0 => rules.insert(at, rule(rng)),
+        1 => drop(rules.remove(at)),
+        2 => rules.swap(0, at),
+        _ => rules[at].verb = if rules[at].verb == Verb::Allow { Verb::Deny } else { Verb::Allow },
+    }
+    edited
+}
