@@ -2,11 +2,10 @@
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::ErrorKind;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::libc::O_NONBLOCK;
-use std::os::unix::fs::OpenOptionsExt;
 
 use crate::error::{Doing, Error};
 
@@ -52,7 +51,11 @@ pub(crate) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 
 /// Whether a warden is writing the stream. It holds a lock, which dies with it.
 pub fn is_live(stream: &Path) -> bool {
-    File::options().read(true).custom_flags(O_NONBLOCK).open(stream).is_ok_and(|file| is_locked(&file))
+    let Ok(file) = File::options().read(true).custom_flags(O_NONBLOCK).open(stream) else { return false };
+    // A segment also loses its lock when the warden moves on to the next, which then has the name.
+    let was_rotated =
+        || fs::metadata(stream).is_ok_and(|now| file.metadata().is_ok_and(|was| was.ino() != now.ino()));
+    is_locked(&file) || was_rotated()
 }
 
 pub(crate) fn is_locked(file: &File) -> bool {

@@ -40,7 +40,9 @@ def validate_ocsf(documents: list[str]) -> str:
         event = json.loads(document)
         for field in OCSF_NEWER_FIELDS:
             event.pop(field, None)
-        validator(event["class_uid"], tuple(event["metadata"]["profiles"])).validate(event)
+        validator(event["class_uid"], tuple(event["metadata"]["profiles"])).validate(
+            event
+        )
     return f"OCSF {OCSF_CHECKED}, without {' and '.join(OCSF_NEWER_FIELDS)}"
 
 

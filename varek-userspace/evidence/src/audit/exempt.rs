@@ -49,6 +49,14 @@ impl Exemptions {
 
     pub fn first_launch(&mut self, record: &DecisionRecord) -> Result<(), &'static str> {
         let state = &mut self.first_launch[usize::from(record.via == "kernel")];
+        // A launch that failed ran nothing, and the search of `PATH` goes on.
+        if self.own_format
+            && record.errno != 0
+            && !matches!(state, FirstLaunch::Over)
+            && record.action == Action::Exec.name()
+        {
+            return Ok(());
+        }
         let program = self.first_program.get_or_insert_with(|| record.resolved.to_vec());
         *state = match *state {
             _ if record.known_action() != Some(Action::Exec) || record.count != 1 => FirstLaunch::Over,
@@ -76,6 +84,8 @@ impl Exemptions {
     pub fn check(&self, record: &DecisionRecord, rules: &Rules) -> Result<(), &'static str> {
         let (object, on_file) = (record.object(), record.action.starts_with("file."));
         let only_reads = record.flags & flags::WRITING == 0;
+        let nameless =
+            on_file && !record.resolved.starts_with(b"/") && record.known_action() != Some(Action::Map);
         let (fits, problem) = match (Reason::from_name(&record.reason), self.own_format) {
             (Some(Reason::BootstrapExecAllow), own_format) => {
                 let launch = Question::Exec { path: object, argv: &record.argv, first: true };
@@ -85,13 +95,9 @@ impl Exemptions {
                 )
             }
             (Some(Reason::InheritedDescriptor), true) => {
-                (self.was_inherited(record), "the run inherited no such access to it")
+                (nameless || self.was_inherited(record), "the run inherited no such access to it")
             }
-            (Some(Reason::NamelessObject), true) => {
-                let nameless =
-                    !record.resolved.starts_with(b"/") && record.known_action() != Some(Action::Map);
-                (on_file && nameless, "it is not a use of a nameless object")
-            }
+            (Some(Reason::NamelessObject), true) => (nameless, "it is not a use of a nameless object"),
             (Some(Reason::OwnSocket), true) => {
                 (self.is_own_socket(record), "it is not one of the run's own sockets")
             }

@@ -50,7 +50,7 @@ pub fn find(text: &[u8], secrets: &mut Vec<Range<usize>>) {
             b':' if after.starts_with(b"//") => url_password(after),
             b' ' if ends_with(before, "bearer") => Some(value(after)).filter(|token| token.len() >= 16),
             b' ' => {
-                let option = before.rsplit(|&byte| byte == b' ').next().unwrap_or(before);
+                let option = last_word(before);
                 let takes_secret = option.starts_with(b"-") && takes_secret(option);
                 takes_secret.then(|| value(after)).and_then(|value| {
                     option_value(option, &after[value.clone()]).map(|part| shifted(part, value.start))
@@ -59,9 +59,7 @@ pub fn find(text: &[u8], secrets: &mut Vec<Range<usize>>) {
             // Two colons join the names in a test's or a module's path.
             b':' if after.starts_with(b":") => None,
             b':' if ends_with(before, "cookie") => Some(0..span(after, |byte| !b"\"'\r\n".contains(&byte))),
-            b'=' if USER_OPTIONS.iter().any(|option| ends_with(before, option)) => {
-                password(&after[..value(after).end])
-            }
+            b'=' if is_user_option(last_word(before)) => password(&after[..value(after).end]),
             _ => names_secret(before).then(|| value(after)),
         };
         if let Some(secret) = secret.filter(|secret| !secret.is_empty()) {
@@ -79,6 +77,12 @@ pub fn option_value(option: &[u8], argument: &[u8]) -> Option<Range<usize>> {
         return None;
     }
     if is_user_option(option) { password(argument) } else { Some(0..argument.len()) }
+}
+
+/// Cut at a length that no option reaches, which keeps the search linear.
+fn last_word(text: &[u8]) -> &[u8] {
+    let end = &text[text.len().saturating_sub(64)..];
+    end.rsplit(|&byte| byte == b' ').next().unwrap_or(end)
 }
 
 fn takes_secret(option: &[u8]) -> bool {

@@ -181,7 +181,7 @@ pub fn assert_has(text: impl ToString, wanted: &str) {
 /// Written past the test harness, which would hide it.
 pub fn skip(why: &str) {
     use std::io::Write;
-    writeln!(std::io::stderr(), "SKIPPED: {why}").unwrap();
+    std::io::stderr().write_all(format!("SKIPPED: {why}\n").as_bytes()).unwrap();
 }
 
 pub fn cases(quick: u32, full: u32) -> u32 {

@@ -111,6 +111,19 @@ fn an_allow_cannot_hide_behind_redaction_or_a_second_first_launch() {
 }
 
 #[test]
+fn the_first_launch_may_be_retried_and_may_be_a_script() {
+    let host = Host::new();
+    let mut run = host.run();
+    let launch = |path| Decision { first: true, ..call(Action::Exec, path, 0) };
+    let proof = run.solver.decide(&launch(b"/opt/a/tool").question().unwrap()).certificate;
+    run.stream.decision(&Decision { certificate: Some(&proof), errno: 2, ..launch(b"/opt/a/tool") }).unwrap();
+    for call in [call(Action::Map, b"/usr/lib/ld.so", 0), launch(b"/opt/b/tool"), launch(b"/opt/python")] {
+        run.decide(call).unwrap();
+    }
+    assert_eq!(host.passes(&run.finish()).tally.decided_again, 4);
+}
+
+#[test]
 fn rules_widened_in_the_stream_do_not_match_the_policy_file() {
     let host = Host::new();
     fs::write(host.path("policy"), POLICY).unwrap();

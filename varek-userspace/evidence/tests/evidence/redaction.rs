@@ -40,6 +40,7 @@ fn secrets() -> Vec<String> {
         "{\"password\": \"two @\"}",
         "tool --password=@",
         "tool --api-key @ --verbose",
+        "curl --user=alice:@",
         "curl -u alice:@ example.com",
         "eyJhbGciOiJIUzI1NiJ9.eyJzdWIiOiIxIn0.@",
         "-----BEGIN OPENSSH PRIVATE KEY-----\nb3Bl\n@\n-----END OPENSSH PRIVATE KEY-----",
