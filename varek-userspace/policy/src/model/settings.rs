@@ -7,6 +7,27 @@ pub struct Settings {
     pub record: Record,
     pub lookups: Lookups,
     pub network: Network,
+    #[serde(default)]
+    pub limits: Limits,
+}
+
+/// What `limit` lines ask for; `None` where there is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    /// Bytes.
+    pub memory: Option<u64>,
+    /// Thousandths of a core.
+    pub cpu: Option<u64>,
+    /// Processes and threads alive at once.
+    pub pids: Option<u64>,
+    /// Milliseconds on the clock.
+    pub time: Option<u64>,
+    /// Open descriptors in each process.
+    pub files: Option<u64>,
+    /// Bytes.
+    pub output: Option<u64>,
+    /// Bytes in the private `/tmp`.
+    pub tmp: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
