@@ -32,6 +32,7 @@ pub struct RunInfo {
     pub command: Vec<String>,
     pub backend: String,
     pub dry_run: bool,
+    pub anchored: bool,
     pub warden_pid: Option<u64>,
     pub exit_status: Option<i64>,
     /// At the last checkpoint, which for a live run is about a second old.
@@ -62,6 +63,7 @@ impl RunInfo {
             command: serde_json::from_value(start.fields["command"].clone()).unwrap_or_default(),
             backend: start.text("backend").unwrap_or_default().into(),
             dry_run: start.text("mode") == Some("dry_run"),
+            anchored: start.fields["anchored"] == true,
             warden_pid: start.number("warden_pid"),
             exit_status: last.fields["exit_status"].as_i64(),
             records: last.number("records").unwrap_or(0),

@@ -132,8 +132,8 @@ impl Stream {
         })
     }
 
-    /// Records the decision, and returns true, only if it repeats an allowed one that is still waiting. Its
-    /// certificate is not looked at, so a caller can try this before building one.
+    /// Records the decision, and returns true, only if it repeats an allowed one that is still waiting. Its rule
+    /// and certificate are not looked at, so a caller can try this before finding them.
     pub fn repeat(&mut self, decision: &Decision) -> bool {
         let folded = self.failure.is_none() && decision.enforced && self.pending.fold(decision).is_ok();
         self.counts.add(true, true, folded.into());

@@ -31,13 +31,12 @@ pub struct Pending {
     slots: Vec<u16>,
 }
 
-/// All that two decisions must share to be folded, apart from their objects.
+/// All that two decisions must share to be folded, apart from their objects. The rule follows from these.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Outcome {
     pid: u32,
     flags: u32,
     errno: i32,
-    rule: Option<RuleId>,
     action: Action,
     verdict: Verdict,
     reason: Reason,
@@ -48,6 +47,7 @@ struct Outcome {
 
 struct Waiting {
     outcome: Outcome,
+    rule: Option<RuleId>,
     time_ns: u64,
     latency_us: u32,
     count: u32,
@@ -108,6 +108,7 @@ impl Pending {
         });
         self.records.push(Waiting {
             outcome: Outcome::of(decision),
+            rule: decision.rule,
             time_ns: if decision.time_ns == 0 { now_ns() } else { decision.time_ns },
             latency_us: decision.latency_us,
             count: 1,
@@ -132,8 +133,8 @@ impl Pending {
     /// Writes a waiting record up to its chain field.
     pub fn push_body(&self, index: usize, run: &str, seq: u64, policy: &Policy, line: &mut Vec<u8>) {
         let waiting = &self.records[index];
-        let Outcome { pid, flags, errno, rule, action, verdict, reason, via, allowed, enforced } =
-            waiting.outcome;
+        let rule = waiting.rule;
+        let Outcome { pid, flags, errno, action, verdict, reason, via, allowed, enforced } = waiting.outcome;
         push_number(line, "{\"report_id\":\"pr-", waiting.time_ns / 1_000_000_000);
         // A leading one keeps the fraction's zeros, and then gives way to the point.
         let point = line.len();
@@ -196,9 +197,8 @@ impl Pending {
 
 impl Outcome {
     fn of(decision: &Decision) -> Self {
-        let Decision { pid, flags, errno, rule, action, verdict, reason, via, allowed, enforced, .. } =
-            *decision;
-        Self { pid, flags, errno, rule, action, verdict, reason, via, allowed, enforced }
+        let Decision { pid, flags, errno, action, verdict, reason, via, allowed, enforced, .. } = *decision;
+        Self { pid, flags, errno, action, verdict, reason, via, allowed, enforced }
     }
 }
 

@@ -37,10 +37,7 @@ fn repeats_are_folded_in_first_seen_order_and_refusals_are_not() {
         run.read(path);
     }
     run.decide(Decision { pid: 8, ..call(Action::Open, b"/work/a", 0) }).unwrap();
-    let again = call(Action::Open, b"/work/b", 0);
-    assert!(
-        run.stream.repeat(&Decision { rule: run.solver.decide(&again.question().unwrap()).rule, ..again })
-    );
+    assert!(run.stream.repeat(&call(Action::Open, b"/work/b", 0)));
     let summary = run.stream.finish(0).unwrap();
     let expected = [("/work/a", 3), ("/work/b", 2), ("/etc/x", 1), ("/etc/x", 1), ("/work/a", 1)];
     assert_eq!(decisions(&summary.path), expected.map(|(path, count)| (path.into(), count)));
