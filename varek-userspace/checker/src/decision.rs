@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use varek_policy::{Kind, Layers, Question, Role, Rule, Verb, Verdict};
 
-use crate::matching::{Hit, Index, literal_start, matches, witnessed};
+use crate::matching::{Hit, Index, matches, witnessed};
 use crate::residual::{PATH_KINDS, Positions};
 use crate::{Certificate, Rejected, Step, words};
 
@@ -166,10 +166,7 @@ impl Checker {
             Some(table) => table.equates(&self.layers, &folders[0], &folders[1]),
             None => {
                 let mut positions = Positions::new();
-                let start = positions.start(&self.layers, PATH_KINDS, None, |pattern| {
-                    let start = literal_start(pattern).0;
-                    folders.iter().any(|folder| folder.starts_with(start) || start.starts_with(folder))
-                })?;
+                let start = positions.start(&self.index.beneath(&self.layers, &folders), PATH_KINDS, None)?;
                 positions.walk(&start, &folders[0]) == positions.walk(&start, &folders[1])
             }
         };

@@ -74,6 +74,12 @@ impl Table {
         cell(&self.bytes, state as usize + 1 + usize::from(self.bytes[BYTE_CLASS + usize::from(byte)]))
     }
 
+    /// The state after each byte, in order. `state` must be the start of a row.
+    pub fn successors(&self, state: u32) -> impl Iterator<Item = u32> {
+        let row = &self.bytes.as_chunks().0[state as usize + 1..];
+        self.bytes[BYTE_CLASS..FLAG_INDEX].iter().map(|&class| u32::from_le_bytes(row[usize::from(class)]))
+    }
+
     pub fn flag_classes(&self, layers: &Layers) -> Result<FlagClasses, Rejected> {
         let rules = layers.0.iter().flat_map(|layer| &layer.rules).filter(|rule| rule.kind == Kind::Path);
         let tests: rustc_hash::FxHashSet<_> = rules.map(|rule| rule.flags).collect();

@@ -1,6 +1,6 @@
 //! Which rules match a text.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use varek_policy::{Kind, Layers, Pattern, Rule, Token};
 
@@ -61,8 +61,7 @@ impl Index {
         let mut present = [false; FINGERPRINTS];
         fingerprints(text).for_each(|print| present[usize::from(print)] = true);
         let mut hits = Vec::new();
-        let mut next = self.longest_prefix(self.0.partition_point(|start| *start.bytes <= *text), text);
-        while let Some(start) = next.map(|at| &self.0[at]) {
+        for start in self.prefixes(text) {
             for &Entry { layer, index, pattern, ref needs } in &start.entries {
                 if !needs.iter().all(|&print| present[usize::from(print)]) {
                     continue;
@@ -72,10 +71,33 @@ impl Index {
                     hits.push(Hit { layer, index, rule });
                 }
             }
-            next = start.shorter;
         }
         hits.sort_unstable_by_key(|hit| (hit.layer, hit.index));
         hits
+    }
+
+    /// The patterns that could match a text which starts with one of these, in order, each with its layer and rule.
+    pub fn beneath<'a>(
+        &self,
+        layers: &'a Layers,
+        folders: &[Vec<u8>],
+    ) -> Vec<(usize, &'a Rule, &'a Pattern)> {
+        let starts = folders.iter().flat_map(|folder| {
+            let later = &self.0[self.0.partition_point(|start| start.bytes <= *folder)..];
+            self.prefixes(folder).chain(later.iter().take_while(|start| start.bytes.starts_with(folder)))
+        });
+        let entries =
+            starts.flat_map(|start| &start.entries).map(|entry| (entry.layer, entry.index, entry.pattern));
+        let resolve = |(layer, index, pattern): (usize, usize, usize)| {
+            let rule = &layers.0[layer].rules[index];
+            (layer, rule, &rule.patterns[pattern])
+        };
+        BTreeSet::from_iter(entries).into_iter().map(resolve).collect()
+    }
+
+    fn prefixes(&self, text: &[u8]) -> impl Iterator<Item = &Start> {
+        let longest = self.longest_prefix(self.0.partition_point(|start| *start.bytes <= *text), text);
+        std::iter::successors(longest, |&at| self.0[at].shorter).map(|at| &self.0[at])
     }
 
     /// `count` starts sort at or before `text`. Any that is a prefix of `text` is a prefix of the last of them too.
@@ -85,7 +107,7 @@ impl Index {
     }
 }
 
-pub fn literal_start(pattern: &Pattern) -> (&[u8], &[Token]) {
+fn literal_start(pattern: &Pattern) -> (&[u8], &[Token]) {
     match pattern.0.as_slice() {
         [Token::Literal(start), rest @ ..] => (start, rest),
         all => (&[], all),

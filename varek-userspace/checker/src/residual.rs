@@ -3,8 +3,11 @@
 //! A *position* is the rest of a pattern with its rule's effect. A *residual* lists the live positions in rule order,
 //! and so fixes what every layer says of every continuation of the text.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
-use varek_policy::{ByteSet, Kind, Layers, Pattern, Token, Verb};
+use varek_policy::{ByteSet, Kind, Pattern, Rule, Token, Verb};
 
 use crate::Rejected;
 use crate::words::{holds_for_lookup, holds_for_open};
@@ -19,7 +22,7 @@ pub const LISTEN: u32 = 1 << 30;
 
 pub const PATH_KINDS: &[Kind] = &[Kind::Path, Kind::Exec, Kind::Unix];
 
-const MAX_POSITIONS: usize = 8_000_000;
+const MAX_EDGES: usize = 16_000_000;
 
 /// A matching rule gives the `decides` bits of its layer's outcome this `value`, unless an earlier one decided them.
 #[derive(Clone, Copy)]
@@ -39,10 +42,7 @@ struct Position {
     accepts: bool,
     /// It matches every text.
     certain: bool,
-    /// The set of bytes, by number, that leads to each next position.
-    edges: [Option<(u32, u32)>; 2],
-    /// A position that this one may skip to without reading.
-    skip: Option<u32>,
+    edges: Range<usize>,
 }
 
 const SLASH: u32 = b'/' as u32;
@@ -51,8 +51,12 @@ const EVERY: u32 = 257;
 
 pub struct Positions {
     positions: Vec<Position>,
+    /// A set of bytes, and the position that they lead to.
+    edges: Vec<(u32, u32)>,
     /// Each byte alone, then `NOT_SLASH`, `EVERY` and the patterns' own.
     sets: Vec<ByteSet>,
+    known_sets: FxHashMap<ByteSet, u32>,
+    known_positions: FxHashMap<(Op, u32), u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -67,59 +71,62 @@ impl Positions {
     pub fn new() -> Self {
         let mut sets: Vec<_> = (0..=u8::MAX).map(|byte| ByteSet::from_iter([byte])).collect();
         sets.extend([ByteSet(sets[SLASH as usize].0.map(|word| !word)), ByteSet([u64::MAX; 4])]);
-        Self { positions: Vec::new(), sets }
+        let known_sets = sets.iter().copied().zip(0..).collect();
+        Self {
+            positions: Vec::new(),
+            edges: Vec::new(),
+            sets,
+            known_sets,
+            known_positions: FxHashMap::default(),
+        }
     }
 
-    /// Adds the wanted patterns of these kinds, and returns their residual before any text. `classes` has a word of
-    /// each flag class, with the class's bit. Without it every rule counts as conditional.
+    /// Adds those of the patterns, given in order with layer and rule, that are of these kinds, and returns their
+    /// residual before any text. `classes` has a word of each flag class, with the class's bit. Without it every rule
+    /// counts as conditional.
     pub fn start(
         &mut self,
-        layers: &Layers,
+        all: &[(usize, &Rule, &Pattern)],
         kinds: &[Kind],
         classes: Option<&[(u32, u32)]>,
-        wanted: impl Fn(&Pattern) -> bool,
     ) -> Result<Vec<u32>, Rejected> {
-        let (mut ends, mut shared) = (FxHashMap::default(), FxHashMap::default());
-        let mut sets: FxHashMap<_, _> = self.sets.iter().copied().zip(0..).collect();
-        let mut residual = Vec::new();
-        for (layer, rules) in (0..).zip(&layers.0) {
-            for rule in
-                kinds.iter().flat_map(|&kind| rules.rules.iter().filter(move |rule| rule.kind == kind))
-            {
-                for pattern in rule.patterns.iter().filter(|pattern| wanted(pattern)) {
+        let (mut ends, mut patterns) = (FxHashMap::default(), Vec::new());
+        for of_layer in all.chunk_by(|a, b| a.0 == b.0) {
+            // Rules of different kinds decide different bits, so only the order within a kind matters.
+            for kind in kinds {
+                for &(layer, rule, pattern) in of_layer.iter().filter(|(_, rule, _)| rule.kind == *kind) {
                     let key = (layer, rule.kind, rule.verb, rule.flags, &rule.argv);
-                    let mut at = *ends.entry(key).or_insert_with(|| self.end(layer, rule, classes));
-                    for token in pattern.0.iter().rev() {
-                        let (bytes, op) = match token {
-                            Token::Literal(bytes) => (bytes.as_slice(), None),
-                            Token::Set(set) => {
-                                (&[][..], Some(Op::One(*sets.entry(*set).or_insert_with(|| self.set(set)))))
-                            }
-                            Token::Name => (&[][..], Some(Op::Name)),
-                            Token::Any => (&[][..], Some(Op::Any)),
-                            Token::Folders => (&[][..], Some(Op::Folders)),
-                        };
-                        for op in bytes.iter().rev().map(|&byte| Op::One(byte.into())).chain(op) {
-                            at = *shared.entry((op, at)).or_insert_with(|| self.before(op, at));
-                            if self.positions.len() > MAX_POSITIONS {
-                                return Err(Rejected::TooBig);
-                            }
-                        }
-                    }
-                    residual.push(at);
+                    patterns.push((
+                        *ends.entry(key).or_insert_with(|| self.end(layer as u32, rule, classes)),
+                        &pattern.0,
+                    ));
                 }
+            }
+        }
+        let mut residual = Vec::new();
+        // Neighbours of one effect that are alike up to their first run wildcard become one pattern with a choice.
+        for run in patterns.chunk_by(|a, b| a.0 == b.0) {
+            let mut tails = FxHashMap::<&[Token], BTreeSet<u32>>::default();
+            for &(end, tokens) in run {
+                let wildcard =
+                    tokens.iter().position(|token| !matches!(token, Token::Literal(_) | Token::Set(_)));
+                let (head, tail) = tokens.split_at(wildcard.map_or(tokens.len(), |at| at + 1));
+                tails.entry(head).or_default().insert(self.tokens(tail, end)?);
+            }
+            for (head, tails) in tails {
+                let choice = match tails.first() {
+                    Some(&only) if tails.len() == 1 => only,
+                    _ => self.push(self.positions[run[0].0 as usize].effect, &[], tails)?,
+                };
+                residual.push(self.tokens(head, choice)?);
             }
         }
         self.simplify(&mut residual);
         Ok(residual)
     }
 
-    fn set(&mut self, set: &ByteSet) -> u32 {
-        self.sets.push(*set);
-        self.sets.len() as u32 - 1
-    }
-
-    fn end(&mut self, layer: u32, rule: &varek_policy::Rule, classes: Option<&[(u32, u32)]>) -> u32 {
+    /// The position that matches only the empty text.
+    fn end(&mut self, layer: u32, rule: &Rule, classes: Option<&[(u32, u32)]>) -> u32 {
         let held = classes.unwrap_or_default().iter().filter(|(word, _)| holds_for_open(&rule.flags, *word));
         let opens = held.fold(0, |opens, (_, bit)| opens | bit);
         let (decides, allowed, denied) = match rule.kind {
@@ -136,26 +143,68 @@ impl Positions {
         let conditional = classes.is_none() || (rule.kind == Kind::Exec && !rule.argv.is_empty());
         let id = self.positions.len() as u32;
         let effect = Effect { id, layer, decides, value, conditional };
-        self.positions.push(Position { effect, accepts: true, certain: false, edges: [None; 2], skip: None });
+        self.positions.push(Position { effect, accepts: true, certain: false, edges: 0..0 });
         id
     }
 
-    fn before(&mut self, op: Op, next: u32) -> u32 {
+    /// The position that matches the tokens, and then what `end` does.
+    fn tokens(&mut self, tokens: &[Token], end: u32) -> Result<u32, Rejected> {
+        tokens.iter().rev().try_fold(end, |next, token| match token {
+            Token::Literal(bytes) => {
+                bytes.iter().rev().try_fold(next, |next, &byte| self.before(Op::One(byte.into()), next))
+            }
+            Token::Set(set) => {
+                let number = *self.known_sets.entry(*set).or_insert_with(|| {
+                    self.sets.push(*set);
+                    self.sets.len() as u32 - 1
+                });
+                self.before(Op::One(number), next)
+            }
+            Token::Name => self.before(Op::Name, next),
+            Token::Any => self.before(Op::Any, next),
+            Token::Folders => self.before(Op::Folders, next),
+        })
+    }
+
+    fn before(&mut self, op: Op, next: u32) -> Result<u32, Rejected> {
         let this = self.positions.len() as u32;
-        let Position { effect, accepts, .. } = self.positions[next as usize];
-        let (edges, skip) = match op {
-            Op::One(set) => ([Some((set, next)), None], None),
-            Op::Name => ([Some((NOT_SLASH, this)), None], Some(next)),
-            Op::Any => ([Some((EVERY, this)), None], Some(next)),
-            Op::Folders => ([Some((SLASH, this)), Some((NOT_SLASH, this + 1))], Some(next)),
-        };
-        let accepts = accepts && skip.is_some();
-        self.positions.push(Position { effect, accepts, certain: accepts && op == Op::Any, edges, skip });
-        if op == Op::Folders {
-            // Inside a folder's name, which cannot be skipped out of.
-            self.positions.push(Position { effect, accepts: false, certain: false, edges, skip: None });
+        let known = *self.known_positions.entry((op, next)).or_insert(this);
+        if known != this {
+            return Ok(known);
         }
-        this
+        let effect = self.positions[next as usize].effect;
+        // The position after that of `Folders` is inside a folder's name, which must reach its slash.
+        let in_folders = [(SLASH, this), (NOT_SLASH, this + 1)];
+        match op {
+            Op::One(set) => self.push(effect, &[(set, next)], []),
+            Op::Name => self.push(effect, &[(NOT_SLASH, this)], [next]),
+            Op::Any => self.push(effect, &[(EVERY, this)], [next]),
+            Op::Folders => {
+                self.push(effect, &in_folders, [next]).and_then(|_| self.push(effect, &in_folders, []))
+            }
+        }?;
+        Ok(this)
+    }
+
+    /// Adds a position that has these edges, and also matches all that the `others` do.
+    fn push(
+        &mut self,
+        effect: Effect,
+        edges: &[(u32, u32)],
+        others: impl IntoIterator<Item = u32>,
+    ) -> Result<u32, Rejected> {
+        let (this, first, mut accepts) = (self.positions.len() as u32, self.edges.len(), false);
+        self.edges.extend(edges);
+        for other in others.into_iter().map(|at| &self.positions[at as usize]) {
+            if self.edges.len() > MAX_EDGES {
+                break;
+            }
+            self.edges.extend_from_within(other.edges.clone());
+            accepts |= other.accepts;
+        }
+        let certain = accepts && edges == [(EVERY, this)];
+        self.positions.push(Position { effect, accepts, certain, edges: first..self.edges.len() });
+        if self.edges.len() > MAX_EDGES { Err(Rejected::TooBig) } else { Ok(this) }
     }
 
     /// The effects of the positions that match here, in order.
@@ -178,18 +227,16 @@ impl Positions {
         let mut alike = [u64::MAX; 4];
         after.clear();
         for &at in residual {
-            for at in std::iter::successors(Some(at), |&at| self.positions[at as usize].skip) {
-                for &(set, to) in self.positions[at as usize].edges.iter().flatten() {
-                    let set = &self.sets[set as usize];
-                    let taken = set.contains(byte);
-                    if taken {
-                        after.push(to);
-                    }
-                    alike = std::array::from_fn(|word| {
-                        alike[word] & if taken { set.0[word] } else { !set.0[word] }
-                    });
-                    *work += 1;
+            let edges = &self.edges[self.positions[at as usize].edges.clone()];
+            *work += edges.len() + 1;
+            for &(set, to) in edges {
+                let set = &self.sets[set as usize];
+                let taken = set.0[usize::from(byte / 64)] >> (byte % 64) & 1 == 1;
+                if taken {
+                    after.push(to);
                 }
+                let flip = if taken { 0 } else { u64::MAX };
+                alike = std::array::from_fn(|word| alike[word] & (set.0[word] ^ flip));
             }
         }
         self.simplify(after);

@@ -4,7 +4,7 @@
 //! after it. The empty text is in the set, and the checker shows that any byte takes each pair to a pair of the set.
 //! By induction every text reaches one of the pairs, so it is enough to compare rights on those.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use varek_policy::{Kind, Layers, Role};
 
 use crate::layout::Table;
@@ -87,7 +87,11 @@ pub fn check_table(
     let table = Table::decode(bytes)?;
     let classes = table.flag_classes(layers)?;
     let mut positions = Positions::new();
-    let mut start = |kinds| positions.start(layers, kinds, Some(&classes.examples), |_| true);
+    let rules =
+        layers.0.iter().enumerate().flat_map(|(layer, of)| of.rules.iter().map(move |rule| (layer, rule)));
+    let patterns: Vec<_> =
+        rules.flat_map(|(layer, rule)| rule.patterns.iter().map(move |one| (layer, rule, one))).collect();
+    let mut start = |kinds| positions.start(&patterns, kinds, Some(&classes.examples));
     let mut pairs = vec![
         (start(PATH_KINDS)?, table.path_start),
         (start(&[Kind::Address, Kind::Listen])?, table.address_start),
@@ -112,24 +116,35 @@ pub fn check_table(
         let row = table.row(state)?;
         let count = labels.len();
         let entry = labels.entry(Label::new(layers, &positions, residual));
-        let &mut (label, rights) =
-            entry.or_insert_with_key(|label| (count, label.rights(layers, classes.writing)));
+        let &mut (label, rights) = entry.or_insert_with_key(|label| {
+            held += label.outcomes.len() + 3 * label.conditions.len();
+            work += label.outcomes.len() * label.conditions.len();
+            (count, label.rights(layers, classes.writing))
+        });
         if table.rights(state) != rights {
             return Err(Rejected::Rights { state });
         }
         if *row_labels[row].get_or_insert(label) != label {
             return Err(Rejected::RenameClass { state });
         }
-        let mut unchecked = [u64::MAX; 4];
-        while let Some(byte) = members(unchecked).next() {
-            let alike = positions.step(residual, byte, &mut after, &mut work).0;
+        // One step settles all the bytes that the residual treats alike.
+        let (mut targets, mut unsettled) = ([0; 256], [u64::MAX; 4]);
+        while let Some(byte) = lowest(&unsettled) {
+            let mut alike = positions.step(residual, byte, &mut after, &mut work).0;
             let target = *states.get(after.as_slice()).ok_or(Rejected::NotInductive)?;
-            if members(alike).any(|byte| table.step(state, byte) != target) {
-                return Err(Rejected::NotInductive);
+            for (word, alike) in alike.iter_mut().enumerate() {
+                unsettled[word] &= !*alike;
+                while *alike != 0 {
+                    targets[64 * word + alike.trailing_zeros() as usize] = target;
+                    *alike &= *alike - 1;
+                }
             }
-            unchecked = std::array::from_fn(|word| unchecked[word] & !alike[word]);
         }
-        if work > MAX_WORK {
+        if !table.successors(state).eq(targets) {
+            return Err(Rejected::NotInductive);
+        }
+        work += layers.0.len();
+        if held > MAX_HELD || work > MAX_WORK {
             return Err(Rejected::TooBig);
         }
     }
@@ -139,11 +154,8 @@ pub fn check_table(
     Ok(CertifiedTable { layers: layers.clone(), table })
 }
 
-fn members(set: [u64; 4]) -> impl Iterator<Item = u8> {
-    (0..4).flat_map(move |word| {
-        let rests = std::iter::successors(Some(set[word]), |rest| Some(rest & rest.wrapping_sub(1)));
-        rests.take_while(|&rest| rest != 0).map(move |rest| 64 * word as u8 + rest.trailing_zeros() as u8)
-    })
+fn lowest(set: &[u64; 4]) -> Option<u8> {
+    (0..).zip(set).find(|(_, bits)| **bits != 0).map(|(word, bits)| 64 * word + bits.trailing_zeros() as u8)
 }
 
 /// What each layer says of a text.
@@ -157,13 +169,13 @@ struct Label {
 impl Label {
     fn new(layers: &Layers, positions: &Positions, residual: &[u32]) -> Self {
         let mut label = Self { outcomes: vec![0; layers.0.len()], conditions: Vec::new() };
-        let mut decided = vec![0; layers.0.len()];
+        let (mut decided, mut met) = (vec![0; layers.0.len()], FxHashSet::default());
         for effect in positions.matching(residual) {
             let (layer, condition) = (effect.layer as usize, (effect.layer, effect.value, effect.id));
             if !effect.conditional {
                 label.outcomes[layer] |= effect.value & !decided[layer];
                 decided[layer] |= effect.decides;
-            } else if effect.decides & !decided[layer] != 0 && !label.conditions.contains(&condition) {
+            } else if effect.decides & !decided[layer] != 0 && met.insert(effect.id) {
                 label.conditions.push(condition);
             }
         }

@@ -7,8 +7,8 @@ use varek_common::MAX_PATH;
 use varek_common::table::{Cells, Table};
 use varek_policy::{Layers, Verdict};
 
-use crate::explore::{PATH_KINDS, patterns};
-use crate::index::split_literal_start;
+use crate::explore::PATH_KINDS;
+use crate::index::Index;
 use crate::residual::Positions;
 use crate::{Ruling, compile};
 
@@ -18,12 +18,12 @@ pub struct Beneath(OnceLock<Option<(Vec<u32>, Arc<CertifiedTable>)>>);
 
 impl Beneath {
     /// `None` if a name is too long, or if only a table could tell and the rules are too big for one.
-    pub fn compare(&self, layers: &Layers, one: &[u8], other: &[u8]) -> Option<Ruling> {
+    pub fn compare(&self, layers: &Layers, index: &Index, one: &[u8], other: &[u8]) -> Option<Ruling> {
         if one.len().max(other.len()) > MAX_PATH || layers.0.is_empty() {
             return None;
         }
         let folders = [one, other].map(|name| [name, b"/"].concat());
-        if same_positions(layers, &folders) {
+        if same_positions(layers, index, &folders) {
             return Some(Ruling::bare(Verdict::Satisfied));
         }
         let (cells, certified) = self.0.get_or_init(|| certified_table(layers)).as_ref()?;
@@ -37,11 +37,9 @@ impl Beneath {
     }
 }
 
-fn same_positions(layers: &Layers, folders: &[Vec<u8>; 2]) -> bool {
-    let live = patterns(layers, PATH_KINDS).filter(|(_, _, pattern)| {
-        let start = split_literal_start(pattern).0;
-        folders.iter().any(|folder| folder.starts_with(start) || start.starts_with(folder))
-    });
+fn same_positions(layers: &Layers, index: &Index, folders: &[Vec<u8>; 2]) -> bool {
+    let live =
+        index.beneath(layers, folders).into_iter().filter(|(_, rule, _)| PATH_KINDS.contains(&rule.kind));
     let mut positions = Positions::new();
     let start = positions.start(live, None);
     let [one, other] = folders.each_ref().map(|folder| positions.walk(&start, folder.iter().copied()));

@@ -63,7 +63,9 @@ impl Solver {
             }
             Question::Listen(address) => self.endpoint(Kind::Listen, address.into())?,
             Question::GainsNothing { from, to } => self.gains_nothing(from, to)?,
-            Question::SameBeneath { one, other } => self.beneath.compare(&self.layers, one, other)?,
+            Question::SameBeneath { one, other } => {
+                self.beneath.compare(&self.layers, &self.index, one, other)?
+            }
         })
     }
 

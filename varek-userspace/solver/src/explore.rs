@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
-use varek_policy::{Kind, Layers, Pattern, Rule, RuleId};
+use varek_policy::{Kind, Layers, Pattern, Rule, RuleId, Token};
 
 use crate::bytes::Bytes;
 use crate::index::rules;
@@ -15,7 +15,7 @@ use crate::{Limit, TooBig};
 const MAX_WORK: usize = 250_000_000;
 /// Four-byte words of residuals and transitions together.
 const MAX_WORDS: usize = 50_000_000;
-const MAX_PATTERN_BYTES: usize = 4_000_000;
+const MAX_PATTERN_EDGES: usize = 4_000_000;
 
 pub const PATH_KINDS: &[Kind] = &[Kind::Path, Kind::Exec, Kind::Unix];
 pub const ADDRESS_KINDS: &[Kind] = &[Kind::Address, Kind::Listen];
@@ -102,11 +102,16 @@ pub fn patterns<'a>(
         .flat_map(|(id, rule)| rule.patterns.iter().map(move |pattern| (id, rule, pattern)))
 }
 
-/// Refuses rules whose positions alone would be too many.
+/// Refuses rules whose positions alone would be too many. A wildcard copies the edges of those that follow it.
 pub fn check_size(layers: &Layers) -> Result<(), TooBig> {
-    let tokens = rules(layers).flat_map(|(_, rule)| &rule.patterns).flat_map(|pattern| &pattern.0);
-    let bytes: usize = tokens
-        .map(|token| if let varek_policy::Token::Literal(bytes) = token { bytes.len() } else { 1 })
-        .sum();
-    if bytes > MAX_PATTERN_BYTES { Err(TooBig::new(Limit::Work, None)) } else { Ok(()) }
+    let size = |pattern: &Pattern| {
+        let (mut size, mut wildcards) = (0, 0);
+        for token in &pattern.0 {
+            wildcards = if matches!(token, Token::Literal(_) | Token::Set(_)) { 0 } else { wildcards + 1 };
+            size += if let Token::Literal(bytes) = token { bytes.len() } else { 1 + 2 * wildcards };
+        }
+        size
+    };
+    let size: usize = rules(layers).flat_map(|(_, rule)| &rule.patterns).map(size).sum();
+    if size > MAX_PATTERN_EDGES { Err(TooBig::new(Limit::Work, None)) } else { Ok(()) }
 }

@@ -79,6 +79,30 @@ impl Index {
         found
     }
 
+    /// The patterns that could match a text which starts with one of these, in order.
+    pub fn beneath<'a>(
+        &self,
+        layers: &'a Layers,
+        folders: &[Vec<u8>],
+    ) -> Vec<(RuleId, &'a Rule, &'a Pattern)> {
+        let mut found = Vec::new();
+        let mut pending: Vec<_> = folders.iter().map(|folder| (&self.nodes[0], folder.as_slice())).collect();
+        while let Some((node, rest)) = pending.pop() {
+            if node.edge.iter().zip(rest).all(|(a, b)| a == b) {
+                found.extend(node.entries.iter().map(|entry| (entry.id, entry.pattern as usize)));
+                let rest = rest.get(node.edge.len()..).unwrap_or_default();
+                let children =
+                    node.children.iter().filter(|child| rest.first().is_none_or(|&byte| byte == child.0));
+                pending.extend(children.map(|child| (&self.nodes[child.1 as usize], rest)));
+            }
+        }
+        found.sort_unstable();
+        found.dedup();
+        let with_rule =
+            |(id, pattern): (RuleId, usize)| layers.rule(id).map(|rule| (id, rule, &rule.patterns[pattern]));
+        found.into_iter().filter_map(with_rule).collect()
+    }
+
     fn node_for(&mut self, mut start: &[u8]) -> usize {
         let mut node = 0;
         while let Some(&byte) = start.first() {

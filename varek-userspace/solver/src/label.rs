@@ -1,5 +1,6 @@
 //! What each layer says of the text that reaches a state, and the rights that follow.
 
+use rustc_hash::FxHashSet;
 use varek_common::table::Rights;
 use varek_policy::{Layer, Role};
 
@@ -18,7 +19,7 @@ impl Label {
         self.outcomes.clear();
         self.outcomes.resize(layers, 0);
         self.conditions.clear();
-        let (mut layer, mut decided) = (0, 0);
+        let (mut layer, mut decided, mut met) = (0, 0, FxHashSet::default());
         for (number, effect) in positions.matching(residual) {
             if effect.layer != layer {
                 (layer, decided) = (effect.layer, 0);
@@ -26,7 +27,7 @@ impl Label {
             if !effect.conditional {
                 self.outcomes[layer as usize] |= effect.value & !decided;
                 decided |= effect.decides;
-            } else if effect.decides & !decided != 0 && !self.conditions.contains(&number) {
+            } else if effect.decides & !decided != 0 && met.insert(number) {
                 self.conditions.push(number);
             }
         }

@@ -4,6 +4,8 @@
 //! in rule order. Neither mentions a rule's number, and a residual drops what can no longer change a verdict, so
 //! texts under like rules meet in one state long before the automaton is minimised.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 use varek_policy::{Kind, Pattern, Rule, RuleId, Token, Verb};
 
@@ -58,20 +60,17 @@ impl Effect {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Op {
-    End,
     /// One byte of this set.
     One(u32),
     Name,
     Any,
-    /// Before a folder's name. The position after this one is `InFolder`.
     Folders,
-    InFolder,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Position {
-    op: Op,
-    next: u32,
+    /// In [`Positions::edges`]. They include those of the positions that a wildcard can skip to.
+    edges: Range<u32>,
     effect: u32,
     /// It matches the empty text.
     accepts: bool,
@@ -99,6 +98,7 @@ pub struct Scratch {
 
 pub struct Positions {
     positions: Vec<Position>,
+    edges: Vec<Edge>,
     /// The rule that first needed each position.
     owners: Vec<RuleId>,
     pub effects: Vec<Effect>,
@@ -113,6 +113,7 @@ impl Positions {
         let sets: Vec<_> = (0..=u8::MAX).map(Bytes::only).chain([!Bytes::only(b'/'), Bytes::ALL]).collect();
         Self {
             positions: Vec::new(),
+            edges: Vec::new(),
             owners: Vec::new(),
             effects: Vec::new(),
             known_positions: FxHashMap::default(),
@@ -131,11 +132,25 @@ impl Positions {
         // Kinds do not affect each other, and apart they leave longer runs of one effect.
         patterns.sort_by_key(|(id, rule, _)| (id.layer, rule.kind as u8));
         let mut ends = FxHashMap::default();
-        let mut residual = Vec::new();
-        for (id, rule, pattern) in patterns {
+        let with_end = |(id, rule, pattern): (RuleId, &'a Rule, &'a Pattern)| {
             let key = (id.layer, rule.kind, rule.verb, rule.flags, &rule.argv);
-            let end = *ends.entry(key).or_insert_with(|| self.end(Effect::of(id, rule, classes)));
-            residual.push(self.pattern(pattern, end, id));
+            (*ends.entry(key).or_insert_with(|| self.end(Effect::of(id, rule, classes))), id, &pattern.0)
+        };
+        let patterns: Vec<_> = patterns.into_iter().map(with_end).collect();
+        let mut residual = Vec::new();
+        for run in patterns.chunk_by(|a, b| a.0 == b.0) {
+            // Neighbours that are alike up to their first wildcard share it, so thirty `/**/` rules idle as one.
+            let mut tails = FxHashMap::<&[Token], (RuleId, Vec<u32>)>::default();
+            for &(end, id, tokens) in run {
+                let wildcard =
+                    tokens.iter().position(|token| !matches!(token, Token::Literal(_) | Token::Set(_)));
+                let (head, tail) = tokens.split_at(wildcard.map_or(tokens.len(), |at| at + 1));
+                tails.entry(head).or_insert((id, Vec::new())).1.push(self.tokens(tail, end, id));
+            }
+            for (head, (id, tails)) in tails {
+                let either = self.either(tails, id);
+                residual.push(self.tokens(head, either, id));
+            }
         }
         self.simplify(&mut residual);
         residual
@@ -145,15 +160,12 @@ impl Positions {
     pub fn end(&mut self, effect: Effect) -> u32 {
         let number = self.effects.len() as u32;
         self.effects.push(effect);
-        self.push(
-            Position { op: Op::End, next: 0, effect: number, accepts: true, certain: false },
-            effect.rule,
-        )
+        self.push(Position { edges: 0..0, effect: number, accepts: true, certain: false }, effect.rule)
     }
 
-    /// The position before `pattern`, with the position `end` after it.
-    pub fn pattern(&mut self, pattern: &Pattern, end: u32, owner: RuleId) -> u32 {
-        pattern.0.iter().rev().fold(end, |next, token| match token {
+    /// The position before the tokens, with the position `end` after them.
+    pub fn tokens(&mut self, tokens: &[Token], end: u32, owner: RuleId) -> u32 {
+        tokens.iter().rev().fold(end, |next, token| match token {
             Token::Literal(bytes) => {
                 bytes.iter().rev().fold(next, |next, &byte| self.before(Op::One(byte.into()), next, owner))
             }
@@ -171,18 +183,49 @@ impl Positions {
     }
 
     fn before(&mut self, op: Op, next: u32, owner: RuleId) -> u32 {
-        let new = self.positions.len() as u32;
-        let known = *self.known_positions.entry((op, next)).or_insert(new);
-        if known == new {
-            let after = self.positions[next as usize];
-            let accepts = after.accepts && !matches!(op, Op::One(_));
-            let position = Position { op, next, accepts, certain: op == Op::Any && accepts, ..after };
-            self.push(position, owner);
-            if op == Op::Folders {
-                self.push(Position { op: Op::InFolder, accepts: false, ..position }, owner);
+        let this = self.positions.len() as u32;
+        let known = *self.known_positions.entry((op, next)).or_insert(this);
+        if known != this {
+            return known;
+        }
+        let Position { edges: skipped, effect, accepts, .. } = self.positions[next as usize].clone();
+        let first = self.edges.len() as u32;
+        match op {
+            Op::One(set) => self.edges.push(Edge { set, to: next }),
+            Op::Name => self.edges.push(Edge { set: NOT_SLASH, to: this }),
+            Op::Any => self.edges.push(Edge { set: EVERY, to: this }),
+            Op::Folders => {
+                self.edges.extend([Edge { set: SLASH, to: this }, Edge { set: NOT_SLASH, to: this + 1 }])
             }
         }
-        known
+        let skips = !matches!(op, Op::One(_));
+        if skips {
+            self.edges.extend_from_within(skipped.start as usize..skipped.end as usize);
+        }
+        let (edges, accepts) = (first..self.edges.len() as u32, accepts && skips);
+        self.push(Position { edges, effect, accepts, certain: accepts && op == Op::Any }, owner);
+        if op == Op::Folders {
+            // Inside a folder's name.
+            self.push(Position { edges: first..first + 2, effect, accepts: false, certain: false }, owner);
+        }
+        this
+    }
+
+    /// A position that matches what any of these does. There is at least one, and all have one effect.
+    fn either(&mut self, mut choices: Vec<u32>, owner: RuleId) -> u32 {
+        choices.sort_unstable();
+        choices.dedup();
+        if let [only] = choices[..] {
+            return only;
+        }
+        let first = self.edges.len() as u32;
+        let (mut effect, mut accepts) = (0, false);
+        for choice in choices {
+            let choice = &self.positions[choice as usize];
+            self.edges.extend_from_within(choice.edges.start as usize..choice.edges.end as usize);
+            (effect, accepts) = (choice.effect, accepts || choice.accepts);
+        }
+        self.push(Position { edges: first..self.edges.len() as u32, effect, accepts, certain: false }, owner)
     }
 
     fn push(&mut self, position: Position, owner: RuleId) -> u32 {
@@ -198,12 +241,8 @@ impl Positions {
     /// For each byte, the lowest that no pattern tells apart from it.
     pub fn representatives(&self) -> [u8; 256] {
         let mut used = vec![false; self.sets.len()];
+        self.edges.iter().for_each(|edge| used[edge.set as usize] = true);
         used[SLASH as usize] = true;
-        for position in &self.positions {
-            if let Op::One(set) = position.op {
-                used[set as usize] = true;
-            }
-        }
         let mut lowest = [0; 256];
         for (set, _) in self.sets.iter().zip(used).filter(|(_, used)| *used) {
             let mut split = [[None; 2]; 256];
@@ -241,7 +280,11 @@ impl Positions {
         scratch: &mut Scratch,
         mut visit: impl FnMut(Bytes, &[u32]),
     ) {
-        self.edges(residual, &mut scratch.edges);
+        scratch.edges.clear();
+        for &at in residual {
+            let edges = &self.positions[at as usize].edges;
+            scratch.edges.extend((edges.start..edges.end).map(|edge| self.edges[edge as usize]));
+        }
         while let Some(byte) = bytes.lowest() {
             let mut part = bytes;
             scratch.residual.clear();
@@ -261,32 +304,7 @@ impl Positions {
         }
     }
 
-    fn edges(&self, residual: &[u32], edges: &mut Vec<Edge>) {
-        edges.clear();
-        for &(mut at) in residual {
-            loop {
-                let Position { op, next, .. } = self.positions[at as usize];
-                match op {
-                    Op::End => {}
-                    Op::One(set) => edges.push(Edge { set, to: next }),
-                    Op::Name => edges.push(Edge { set: NOT_SLASH, to: at }),
-                    Op::Any => edges.push(Edge { set: EVERY, to: at }),
-                    Op::Folders => {
-                        edges.extend([Edge { set: SLASH, to: at }, Edge { set: NOT_SLASH, to: at + 1 }])
-                    }
-                    Op::InFolder => {
-                        edges.extend([Edge { set: SLASH, to: at - 1 }, Edge { set: NOT_SLASH, to: at }])
-                    }
-                }
-                if !matches!(op, Op::Name | Op::Any | Op::Folders) {
-                    break;
-                }
-                at = next;
-            }
-        }
-    }
-
-    /// The checker simplifies in the same way, and a table's certificate holds only if the two meet in the same
+    /// The checker shares positions and simplifies in the same way, and a table's certificate holds only if the two meet in the same
     /// states: change both together.
     fn simplify(&self, residual: &mut Vec<u32>) {
         let look = |at: u32| {

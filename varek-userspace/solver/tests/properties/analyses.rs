@@ -97,7 +97,7 @@ fn shadowed_rules_are_named_with_a_rule_that_takes_their_calls() {
                 allow host 10.0.0.0/9\n\
                 allow host 10.128.0.0/9\n\
                 deny host 10.0.0.0/8";
-    let expected = [(2, Some(0)), (4, None), (6, Some(5)), (10, Some(9))];
+    let expected = [(2, Some(0)), (4, None), (6, Some(5)), (10, Some(8))];
     assert_eq!(shadowed(&policy(text).0[0]), expected.map(|(rule, by)| Shadowed { rule, by }));
 }
 
