@@ -7,6 +7,7 @@ use std::sync::Arc;
 use varek_checker::Checker;
 use varek_evidence::Decision;
 use varek_policy::{Placement, Settings};
+use varek_sandbox::Identity;
 use varek_solver::Solver;
 
 pub struct Config {
@@ -16,6 +17,7 @@ pub struct Config {
     pub root: OwnedFd,
     /// The agent as the host numbers it, paused before its first `execve`.
     pub agent_pid: u32,
+    /// The agent's ids on the host. Without root they must be the warden's own.
     pub identity: Identity,
     /// A `NETLINK_SOCK_DIAG` socket made in the run's network namespace.
     pub sock_diag: OwnedFd,
@@ -28,14 +30,6 @@ pub struct Config {
     pub recorder: Arc<dyn Recorder>,
     /// `Some` when the kernel's hooks also decide this run's calls.
     pub hooks: Option<Arc<dyn Hooks>>,
-}
-
-/// The agent's ids on the host. Without root they must be the warden's own.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Identity {
-    pub uid: u32,
-    pub gid: u32,
-    pub groups: Vec<u32>,
 }
 
 /// Takes the mediator's decisions. It is called from threads that have the agent's ids and another working folder.

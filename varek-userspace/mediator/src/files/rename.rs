@@ -1,0 +1,76 @@
+//! Renaming, which must never give an object, or anything beneath it, rights that it lacked.
+
+use std::os::fd::RawFd;
+
+use nix::Result;
+use nix::errno::Errno;
+use varek_common::{Action, flags};
+use varek_evidence::Reason;
+use varek_policy::Question;
+use varek_sys::mediate::files::{self, Status};
+
+use crate::mounts::is_within;
+use crate::request::{Reply, Request};
+use crate::resolve::Entry;
+
+impl Request<'_> {
+    pub fn rename(&self, old: (RawFd, u64), new: (RawFd, u64), how: u32) -> Result<Reply> {
+        let exchange = how & libc::RENAME_EXCHANGE != 0;
+        if how & !(libc::RENAME_NOREPLACE | libc::RENAME_WHITEOUT) != 0 && how != libc::RENAME_EXCHANGE {
+            return Err(Errno::EINVAL);
+        }
+        let (old, old_target) = self.entry_operand(old.0, old.1)?;
+        let (new, new_target) = self.entry_operand(new.0, new.1)?;
+        // The verdict depends on whether a name holds a folder, a link or a file, and the kernel goes by the name.
+        let _frozen = self.run.view.freeze_names();
+        let (moved, displaced) = check_as_the_kernel_does(&old, &new, how)?;
+
+        let words = if exchange { [flags::EXCHANGE; 2] } else { [flags::RENAME_FROM, flags::RENAME_TO] };
+        let from = self.file_claim(Action::RenameFrom, &old_target, &old.name, Some(words[0]))?;
+        let to = self.file_claim(Action::RenameTo, &new_target, &new.name, Some(words[1]))?;
+        let siblings = [new.ordinary_sibling(), old.ordinary_sibling()];
+        let way_back = displaced.filter(|_| exchange).map(|object| (object, to, from, &siblings[1]));
+        let moves = [Some((moved, from, to, &siblings[0])), way_back];
+        let mut claims = vec![from, to];
+        for (object, source, destination, sibling) in moves.iter().flatten() {
+            claims.extend(object.is(libc::S_IFLNK).then(|| destination.fit_for_symlink(sibling)));
+            if object.is(libc::S_IFDIR) {
+                let question = Question::SameBeneath { one: source.resolved, other: destination.resolved };
+                claims.push(destination.provided(question, Reason::FolderRulesDiffer, Errno::EXDEV));
+            }
+            claims.push(destination.gaining_nothing_on(source.resolved));
+        }
+
+        self.ensure_waiting()?;
+        self.permit(&claims, (&old, &new))?.act(|(old, new)| {
+            old.ensure_not_mounted_on(&moved)?;
+            displaced.map_or(Ok(()), |object| new.ensure_not_mounted_on(&object))?;
+            files::rename(old.at(), new.at(), how)
+        })?;
+        if let Some(replaced) = displaced.filter(|object| !exchange && object.inode != moved.inode) {
+            self.run.hard_links.name_removed(&replaced);
+        }
+        Ok(Reply::Value(0))
+    }
+}
+
+/// The errors that come before the kernel asks its hooks. Returns what the two names hold.
+fn check_as_the_kernel_does(old: &Entry, new: &Entry, how: u32) -> Result<(Status, Option<Status>)> {
+    let (exchange, keep) = (how & libc::RENAME_EXCHANGE != 0, how & libc::RENAME_NOREPLACE != 0);
+    let unless = |wrong: bool, errno| if wrong { Err(errno) } else { Ok(()) };
+    unless(old.folder.status.mount != new.folder.status.mount, Errno::EXDEV)?;
+    unless(!old.is_proper(), Errno::EBUSY)?;
+    unless(!new.is_proper(), if keep { Errno::EEXIST } else { Errno::EBUSY })?;
+    let (moved, displaced) = (old.status()?.ok_or(Errno::ENOENT)?, new.status()?);
+    unless(keep && displaced.is_some(), Errno::EEXIST)?;
+    if exchange {
+        unless(!displaced.ok_or(Errno::ENOENT)?.is(libc::S_IFDIR) && new.slash, Errno::ENOTDIR)?;
+    }
+    unless(!moved.is(libc::S_IFDIR) && (old.slash || new.slash && !exchange), Errno::ENOTDIR)?;
+    let holds = |outer: &Entry, inner: &Entry| {
+        !outer.name.text().is_empty() && is_within(inner.folder.name.text(), outer.name.text())
+    };
+    unless(holds(old, new), Errno::EINVAL)?;
+    unless(holds(new, old), if exchange { Errno::EINVAL } else { Errno::ENOTEMPTY })?;
+    Ok((moved, displaced))
+}

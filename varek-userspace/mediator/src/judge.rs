@@ -1,0 +1,296 @@
+//! Deciding, certifying and recording. A [`Permit`] is the only way to the descriptors that a call acts on.
+
+use nix::Result;
+use nix::errno::Errno;
+use varek_checker::{Call, Certificate, Certified};
+use varek_common::Action;
+use varek_evidence::{Decision, Reason};
+use varek_policy::{Question, Role, RuleId, Verdict};
+
+use crate::request::Request;
+use crate::view::{Name, Object};
+
+/// One thing that must be SATISFIED, and how its record reads.
+#[derive(Clone, Copy)]
+pub struct Claim<'a> {
+    pub action: Action,
+    /// As the caller gave it; empty for a descriptor.
+    pub target: &'a [u8],
+    pub resolved: &'a [u8],
+    pub flags: u32,
+    pub question: Question<'a>,
+    /// Set for a further condition on a call, which is recorded only if it fails, and then like this.
+    condition: Option<(Reason, Errno)>,
+}
+
+impl<'a> Claim<'a> {
+    pub fn new(action: Action, target: &'a [u8], resolved: &'a [u8], question: Question<'a>) -> Self {
+        let flags = if let Question::Open { flags, .. } = question { flags } else { 0 };
+        Self { action, target, resolved, flags, question, condition: None }
+    }
+
+    fn on_file(action: Action, target: &'a [u8], name: &'a Name, word: Option<u32>) -> Self {
+        let path = name.text();
+        Self::new(
+            action,
+            target,
+            path,
+            word.map_or(Question::Lookup { path }, |flags| Question::Open { path, flags }),
+        )
+    }
+
+    pub fn provided(self, question: Question<'a>, reason: Reason, errno: Errno) -> Self {
+        Self { question, condition: Some((reason, errno)), ..self }
+    }
+}
+
+/// Claims, and the descriptors that they are about.
+struct Held<'a, T> {
+    claims: &'a [Claim<'a>],
+    objects: T,
+}
+
+impl<T> Call for Held<'_, T> {
+    fn questions(&self) -> impl Iterator<Item = Question<'_>> {
+        self.claims.iter().map(|claim| claim.question)
+    }
+}
+
+pub struct Permit<'a, T> {
+    request: &'a Request<'a>,
+    certified: Certified<Held<'a, T>>,
+    certificates: Vec<Certificate>,
+    rules: Vec<Option<RuleId>>,
+}
+
+impl<T> Permit<'_, T> {
+    /// Performs the call and records how it went.
+    pub fn act<R>(self, act: impl FnOnce(T) -> Result<R>) -> Result<R> {
+        let Held { claims, objects } = self.certified.into_call();
+        let result = act(objects);
+        let failure = result.as_ref().err().copied();
+        for ((claim, certificate), rule) in claims.iter().zip(&self.certificates).zip(self.rules) {
+            let usual = self.request.decision(claim, Verdict::Satisfied);
+            let reason = match (claim.action, failure) {
+                _ if claim.condition.is_some() => continue,
+                // The path led to nothing, so nothing was opened.
+                (Action::Open, Some(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP)) => continue,
+                (Action::Open, Some(_)) => Reason::AllowedOpenFailed,
+                (Action::Connect, Some(errno)) if errno != Errno::EINPROGRESS => Reason::DialFailed,
+                _ => usual.reason,
+            };
+            let errno = failure.map_or(0, |errno| errno as i32);
+            self.request.run.recorder.record(&Decision {
+                reason,
+                rule,
+                certificate: Some(certificate),
+                errno,
+                ..usual
+            });
+        }
+        result
+    }
+}
+
+/// Why there is no permit. Nothing is recorded until it is passed to [`Request::refuse_with`].
+pub struct Refusal<'a> {
+    claim: Claim<'a>,
+    verdict: Verdict,
+    reason: Reason,
+    rule: Option<RuleId>,
+    errno: Errno,
+}
+
+impl<'a> Refusal<'a> {
+    /// A refusal that does not come from the rules.
+    fn outright(claim: &Claim<'a>, reason: Reason) -> Box<Self> {
+        let verdict = match reason {
+            Reason::FragmentEscapeLength | Reason::ResolutionFailed | Reason::CertificateRefused => {
+                Verdict::Unknown
+            }
+            _ => Verdict::Unsatisfied,
+        };
+        Box::new(Self { claim: *claim, verdict, reason, rule: None, errno: Errno::EACCES })
+    }
+}
+
+/// What a call wants of an object that exists.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    Lookup,
+    /// An open or truncation under this flag word.
+    Content(u32),
+    /// Asking whether an open with this word would succeed.
+    Probe(u32),
+    Metadata,
+}
+
+impl Use {
+    fn word(self) -> Option<u32> {
+        match self {
+            Self::Lookup => None,
+            Self::Content(word) | Self::Probe(word) => Some(word),
+            Self::Metadata => Some(varek_common::flags::CHANGE_METADATA),
+        }
+    }
+
+    fn changes(self) -> bool {
+        use varek_common::flags::{ACCESS_MODE, TRUNC};
+        self == Self::Metadata || matches!(self, Self::Content(word) if word & (ACCESS_MODE | TRUNC) != 0)
+    }
+}
+
+impl<'a> Request<'a> {
+    /// Has the solver decide every claim, in order, and the checker accept its certificates.
+    pub fn try_permit<T>(
+        &'a self,
+        claims: &'a [Claim<'a>],
+        objects: T,
+    ) -> std::result::Result<Permit<'a, T>, Box<Refusal<'a>>> {
+        if !self.run.recorder.is_open() {
+            return Err(Refusal::outright(&claims[0], Reason::Revoked));
+        }
+        let (mut certificates, mut rules) =
+            (Vec::with_capacity(claims.len()), Vec::with_capacity(claims.len()));
+        for claim in claims {
+            let ruling = self.policy.solver.decide(&claim.question);
+            if ruling.verdict != Verdict::Satisfied {
+                return Err(self.refusal(claim, ruling.verdict, ruling.rule));
+            }
+            certificates.push(ruling.certificate);
+            rules.push(ruling.rule);
+        }
+        match self.policy.checker.certify(Held { claims, objects }, &certificates) {
+            Ok(certified) => Ok(Permit { request: self, certified, certificates, rules }),
+            Err(_) => Err(Refusal::outright(&claims[0], Reason::CertificateRefused)),
+        }
+    }
+
+    /// As [`Self::try_permit`], with a refusal recorded.
+    pub fn permit<T>(&'a self, claims: &'a [Claim<'a>], objects: T) -> Result<Permit<'a, T>> {
+        self.try_permit(claims, objects).map_err(|refusal| self.refuse_with(&refusal))
+    }
+
+    /// Decides the use of an existing object, and acts on it.
+    pub fn use_object<R>(
+        &self,
+        action: Action,
+        target: &[u8],
+        object: &Object,
+        wanted: Use,
+        act: impl FnOnce(&Object) -> Result<R>,
+    ) -> Result<R> {
+        if wanted.changes() {
+            self.ensure_waiting()?;
+        }
+        if let Some(reason) = self.exemption(action, object, wanted) {
+            return self.use_exempt(action, target, object, wanted, reason, act);
+        }
+        let claims = [self.file_claim(action, target, &object.name, wanted.word())?];
+        let permit = self.permit(&claims, object)?;
+        if wanted.changes() && self.run.has_foreign_links(object) {
+            return Err(self.refuse(&claims[0], Reason::ForeignHardLink));
+        }
+        permit.act(act)
+    }
+
+    /// Why no rule is needed, if none is.
+    fn exemption(&self, action: Action, object: &Object, wanted: Use) -> Option<Reason> {
+        let inherited = |word| self.run.view.was_inherited(&object.status, word);
+        match object.name {
+            Name::Path(_) => None,
+            _ if wanted != Use::Metadata && inherited(wanted.word()) => Some(Reason::InheritedDescriptor),
+            // The other end of an inherited pipe is not the agent's to open.
+            Name::Nameless(_) if action != Action::Open || !inherited(None) => Some(Reason::NamelessObject),
+            _ => None,
+        }
+    }
+
+    fn use_exempt<R>(
+        &self,
+        action: Action,
+        target: &[u8],
+        object: &Object,
+        wanted: Use,
+        reason: Reason,
+        act: impl FnOnce(&Object) -> Result<R>,
+    ) -> Result<R> {
+        let claim = Claim::on_file(action, target, &object.name, wanted.word());
+        if !self.run.recorder.is_open() {
+            return Err(self.refuse(&claim, Reason::Revoked));
+        }
+        let result = act(object);
+        // An `fstat` of a pipe or a terminal touches nothing that a policy speaks of.
+        if !action.is_lookup() {
+            let errno = result.as_ref().err().map_or(0, |&errno| errno as i32);
+            self.run.recorder.record(&Decision {
+                reason,
+                errno,
+                ..self.decision(&claim, Verdict::Satisfied)
+            });
+        }
+        result
+    }
+
+    /// The claim that a name may be opened under `word`, or looked up for `None`.
+    pub fn file_claim<'c>(
+        &self,
+        action: Action,
+        target: &'c [u8],
+        name: &'c Name,
+        word: Option<u32>,
+    ) -> Result<Claim<'c>> {
+        self.named(Claim::on_file(action, target, name, word), name)
+    }
+
+    /// Refuses a claim unless its object has a path in the run, for rules speak of nothing else.
+    pub fn named<'c>(&self, claim: Claim<'c>, name: &Name) -> Result<Claim<'c>> {
+        let reason = match name {
+            Name::Path(_) => return Ok(claim),
+            Name::Nameless(_) if matches!(claim.action, Action::Exec | Action::Map) => Reason::NamelessLaunch,
+            Name::Nameless(_) | Name::Foreign(_) => Reason::ResolutionFailed,
+            Name::TooLong => Reason::FragmentEscapeLength,
+        };
+        Err(self.refuse(&claim, reason))
+    }
+
+    /// Records a refusal that does not come from the rules, and returns the caller's error.
+    pub fn refuse(&self, claim: &Claim, reason: Reason) -> Errno {
+        self.refuse_with(&Refusal::outright(claim, reason))
+    }
+
+    pub fn refuse_with(&self, refusal: &Refusal) -> Errno {
+        let Refusal { claim, verdict, reason, rule, errno } = *refusal;
+        self.run.recorder.record(&Decision {
+            reason,
+            rule,
+            errno: errno as i32,
+            ..self.decision(&claim, verdict)
+        });
+        errno
+    }
+
+    fn refusal(&self, claim: &Claim<'a>, verdict: Verdict, rule: Option<RuleId>) -> Box<Refusal<'a>> {
+        let layer = rule.and_then(|rule| self.policy.solver.layers().0.get(rule.layer as usize));
+        let (reason, errno) = claim.condition.unwrap_or_else(|| match layer.map(|layer| layer.role) {
+            Some(Role::Keystone) => (Reason::ProtectedObject, Errno::EACCES),
+            _ => (Reason::usual(claim.action, verdict, claim.resolved, claim.flags), Errno::EACCES),
+        });
+        Box::new(Refusal { claim: *claim, verdict, reason, rule, errno })
+    }
+
+    fn decision<'c>(&self, claim: &Claim<'c>, verdict: Verdict) -> Decision<'c> {
+        let (argv, first) = match claim.question {
+            Question::Exec { argv, first, .. } => (argv, first),
+            _ => (&[][..], false),
+        };
+        Decision {
+            pid: self.call.tid,
+            target: if claim.target.is_empty() { claim.resolved } else { claim.target },
+            argv,
+            first,
+            latency_us: self.began.elapsed().as_micros().try_into().unwrap_or(u32::MAX),
+            ..Decision::new(claim.action, claim.resolved, claim.flags, verdict)
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Launches. Nobody can `exec` for another process, so we decide, let the kernel go on, and compare what it really
+//! launched at the tracer's exec stop, before the new program's first instruction.
+
+use std::collections::HashMap;
+use std::os::fd::{AsFd, RawFd};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use varek_common::Action;
+use varek_evidence::Reason;
+use varek_policy::Question;
+use varek_sys::mediate::files::{self, Inode, Status};
+
+use crate::files::{FINDING, only};
+use crate::judge::Claim;
+use crate::mapping::{Mapped, mapped_files};
+use crate::program::Format;
+use crate::request::{Reply, Request, lock};
+use crate::resolve::Operand;
+use crate::view::{Name, Object};
+
+/// The kernel's limits: on one argument, on all of them with their pointers, and on scripts that run scripts.
+const MAX_ARGUMENT: usize = 128 * 1024 - 1;
+const MAX_ARGUMENTS: usize = 6 << 20;
+const MAX_INTERPRETERS: usize = 5;
+
+#[derive(Default)]
+pub struct Launches {
+    /// By the id that the thread had when it asked.
+    expected: Mutex<HashMap<u32, Expected>>,
+    past_first: AtomicBool,
+}
+
+impl Launches {
+    pub fn forget(&self, tid: u32) {
+        lock(&self.expected).remove(&tid);
+    }
+}
+
+struct Expected {
+    /// The mount too, since two paths to one file can have different rules.
+    program: (u64, Inode),
+    argv: Vec<Vec<u8>>,
+    loader: Option<(Inode, Name)>,
+}
+
+/// A script or a program, with the arguments that it gets.
+struct Stage {
+    file: Object,
+    target: Vec<u8>,
+    argv: Vec<Vec<u8>>,
+}
+
+impl Request<'_> {
+    pub fn launch(&self, at: RawFd, address: u64, argv: u64, flags: i32) -> Result<Reply> {
+        let (file, target) = self.operand(Operand::Path { at, address, flags: only(flags, FINDING)? })?;
+        ensure_launchable(&file)?;
+        let mut stages = vec![Stage { file, target, argv: self.read_arguments(argv)? }];
+        // The kernel asks about each stage before it reads it, so a refusal comes before any fault of a later one.
+        let loader = self.follow_interpreters(at, &mut stages);
+
+        let first = !self.run.launches.past_first.load(Ordering::Acquire);
+        let mut claims = Vec::new();
+        for Stage { file, target, argv } in &stages {
+            let path = file.name.text();
+            let claim = Claim::new(Action::Exec, target, path, Question::Exec { path, argv, first });
+            claims.push(self.named(claim, &file.name)?);
+        }
+        if let Ok(Some(loader)) = &loader {
+            claims.push(self.map_claim(&loader.name)?);
+        }
+        self.permit(&claims, (&stages, &loader))?.act(|(stages, loader)| {
+            let loader = loader.as_ref().map_err(|&errno| errno)?;
+            if let Some(hooks) = &self.run.hooks {
+                let inodes: Vec<u64> = stages.iter().map(|stage| stage.file.status.inode.number).collect();
+                hooks.grant_launch(self.call.tid, &inodes).or(Err(Errno::EACCES))?;
+            }
+            let Stage { file, argv, .. } = stages.last().ok_or(Errno::EACCES)?;
+            let expected = Expected {
+                program: (file.status.mount, file.status.inode),
+                argv: argv.clone(),
+                loader: loader.as_ref().map(|loader| (loader.status.inode, loader.name.clone())),
+            };
+            lock(&self.run.launches.expected).insert(self.call.tid, expected);
+            drop(self.run.handing_over.write());
+            Ok(Reply::PassOn)
+        })
+    }
+
+    /// Adds a stage for each script's interpreter, and returns the last stage's ELF loader.
+    fn follow_interpreters(&self, at: RawFd, stages: &mut Vec<Stage>) -> Result<Option<Object>> {
+        let mut script = script_name(at, &stages[0].target);
+        while let Some(stage) = stages.last().filter(|_| stages.len() <= MAX_INTERPRETERS + 1) {
+            // A file that may be launched but not read has its loader decided at the exec stop.
+            let Ok(file) = self.run.view.reopen(stage.file.fd.as_fd(), OFlag::O_RDONLY) else {
+                return Ok(None);
+            };
+            let (interpreter, argument) = match Format::of(&file.into()) {
+                Format::Script { interpreter, argument } => (interpreter, argument),
+                Format::Dynamic { loader } => return self.find_launchable(&loader).map(Some),
+                Format::Other => return Ok(None),
+            };
+            let leading = [Some(interpreter.clone()), argument, Some(script)].into_iter().flatten();
+            let argv = leading.chain(stage.argv.iter().skip(1).cloned()).collect();
+            stages.push(Stage {
+                file: self.find_launchable(&interpreter)?,
+                target: interpreter.clone(),
+                argv,
+            });
+            script = interpreter;
+        }
+        Err(Errno::ELOOP)
+    }
+
+    fn find_launchable(&self, path: &[u8]) -> Result<Object> {
+        let file = self.find(self.start(libc::AT_FDCWD, path)?.as_ref(), path, true)?;
+        ensure_launchable(&file).map(|()| file)
+    }
+
+    fn read_arguments(&self, mut address: u64) -> Result<Vec<Vec<u8>>> {
+        let (mut argv, mut size) = (Vec::new(), 0);
+        while address != 0
+            && let [pointer @ 1..=u64::MAX] = self.caller.read_words(address)?
+        {
+            let argument = self.caller.read_string(pointer, MAX_ARGUMENT, Errno::E2BIG)?;
+            size += argument.len() + 1 + size_of::<u64>();
+            if size > MAX_ARGUMENTS {
+                return Err(Errno::E2BIG);
+            }
+            argv.push(argument);
+            address += size_of::<u64>() as u64;
+        }
+        if argv.is_empty() {
+            // As the kernel does.
+            argv.push(Vec::new());
+        }
+        Ok(argv)
+    }
+
+    /// At the exec stop of a process whose thread `asker` made the call: whether it may run. A refusal is recorded.
+    pub fn confirm_launch(&self, asker: u32) -> Result<bool> {
+        let expected = lock(&self.run.launches.expected).remove(&asker);
+        let program = self.caller.open("exe", OFlag::O_PATH)?;
+        let (status, command_line) = (Status::of(program.as_fd())?, self.caller.contents("cmdline")?);
+        let argv = || command_line.strip_suffix(b"\0").unwrap_or(&command_line).split(|&byte| byte == 0);
+        if let Some(expected) = expected
+            && expected.program == (status.mount, status.inode)
+            && argv().eq(&expected.argv)
+        {
+            let maps = self.caller.contents("maps")?;
+            let path = self.run.view.kernel_text(program.as_fd())?;
+            let mut others = mapped_files(&maps).filter(|file| !file.is(&status.inode, &path));
+            let is_decided = |file: &Mapped| {
+                expected.loader.as_ref().is_some_and(|(inode, name)| file.is(inode, name.text()))
+            };
+            let allowed = others.all(|file| is_decided(&file) || self.decide_mapped(&file).is_ok());
+            self.run.launches.past_first.store(true, Ordering::Release);
+            return Ok(allowed);
+        }
+        let (program, argv) =
+            (self.run.view.object(program, None)?, argv().map(<[u8]>::to_vec).collect::<Vec<_>>());
+        let path = program.name.text();
+        let question = Question::Exec { path, argv: &argv, first: false };
+        self.refuse(&Claim::new(Action::Exec, path, path, question), Reason::LaunchMismatch);
+        Ok(false)
+    }
+}
+
+/// The kernel's checks before its hooks. A search of `PATH` meets these often, and they are not refusals.
+fn ensure_launchable(file: &Object) -> Result<()> {
+    match file.status.mode & libc::S_IFMT {
+        libc::S_IFREG => files::access(file.fd.as_fd(), libc::X_OK),
+        libc::S_IFLNK => Err(Errno::ELOOP),
+        _ => Err(Errno::EACCES),
+    }
+}
+
+/// The name by which the kernel tells an interpreter to open a script.
+fn script_name(at: RawFd, path: &[u8]) -> Vec<u8> {
+    match path {
+        _ if at == libc::AT_FDCWD || path.starts_with(b"/") => path.to_vec(),
+        b"" => format!("/dev/fd/{at}").into(),
+        _ => [format!("/dev/fd/{at}/").as_bytes(), path].concat(),
+    }
+}

@@ -1,0 +1,36 @@
+//! Signals that reach a thread while it waits for us. Once we have its call, only `SIGKILL` wakes it.
+
+use crate::caller::Caller;
+
+/// The kernel's private `-ERESTARTSYS`: run the handler, then restart under `SA_RESTART`, or else fail with `EINTR`.
+pub const RESTART_IF_ASKED: i64 = -512;
+
+/// Whether a pending signal is for the thread in question.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Waking {
+    /// Only then will the kernel act on [`RESTART_IF_ASKED`], rather than show it to the program.
+    Surely,
+    Perhaps,
+}
+
+impl Caller<'_> {
+    /// `None` if no signal would end a wait of this thread.
+    pub fn waking(&self) -> Option<Waking> {
+        let status = self.status().ok()?;
+        let blocked = status.number("SigBlk", 16).ok()?;
+        let has = |key| status.number(key, 16).is_ok_and(|pending| pending & !blocked != 0);
+        if has("SigPnd") {
+            return Some(Waking::Surely);
+        }
+        has("ShdPnd").then(|| if self.is_the_only_sleeper() { Waking::Surely } else { Waking::Perhaps })
+    }
+
+    /// Whether any other thread of the process would at once have taken a signal meant for it.
+    fn is_the_only_sleeper(&self) -> bool {
+        let Ok(threads) = std::fs::read_dir(format!("/proc/{}/task", self.tid)) else { return false };
+        let ids = threads.filter_map(|thread| thread.ok()?.file_name().to_str()?.parse().ok());
+        ids.filter(|&tid| tid != self.tid)
+            .filter_map(|tid| Caller { tid, ..*self }.status().ok())
+            .all(|status| matches!(status.words("State").next(), Some("S" | "Z")))
+    }
+}
