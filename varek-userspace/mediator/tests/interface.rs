@@ -1,7 +1,7 @@
 //! What only the mediator's caller can see or do. Behaviour through `varek run` is in the workspace's `tests`.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use nix::fcntl::{OFlag, open};
 use nix::sys::stat::Mode;
+use nix::unistd::{dup, dup2_stderr, dup2_stdout};
 use varek_checker::Checker;
 use varek_evidence::{Decision, Reason};
 use varek_mediator::{Config, Hooks, Identity, Mediator, Notes, Recorder};
@@ -152,14 +153,15 @@ impl Setup {
             open_files: None,
         };
         let mut paused = varek_sandbox::start(spec).unwrap();
-        let streams = [io::stdout().as_fd().try_clone_to_owned(), io::stderr().as_fd().try_clone_to_owned()];
+        let streams = || [dup(io::stdout()), dup(io::stderr())].map(Result::unwrap);
+        let [stdout, stderr] = streams();
         let config = Config {
             listener: paused.take_listener(),
             root: paused.root().unwrap(),
             agent_pid: paused.agent_pid().as_raw().cast_unsigned(),
             identity,
             sock_diag: paused.sock_diag().unwrap(),
-            inherited: streams.map(Result::unwrap).into(),
+            inherited: streams().into(),
             solver: Arc::new(Solver::new(layers(self.solver))),
             checker: Arc::new(Checker::new(layers(self.checker))),
             settings,
@@ -169,6 +171,8 @@ impl Setup {
         };
         let mediator = Mediator::start(config).unwrap();
         let running = paused.release();
+        // Releasing a run gives up the pipes that it inherits, but we still have results to print.
+        dup2_stdout(stdout).and(dup2_stderr(stderr)).unwrap();
         meanwhile(&mediator);
         (running.wait(), mediator.finish())
     }
