@@ -3,7 +3,6 @@
 //! A *position* is the rest of a pattern with its rule's effect. A *residual* lists the live positions in rule order,
 //! and so fixes what every layer says of every continuation of the text.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
@@ -49,6 +48,7 @@ const SLASH: u32 = b'/' as u32;
 const NOT_SLASH: u32 = 256;
 const EVERY: u32 = 257;
 
+#[derive(Default)]
 pub struct Positions {
     positions: Vec<Position>,
     /// A set of bytes, and the position that they lead to.
@@ -57,9 +57,10 @@ pub struct Positions {
     sets: Vec<ByteSet>,
     known_sets: FxHashMap<ByteSet, u32>,
     known_positions: FxHashMap<(Op, u32), u32>,
+    known_choices: FxHashMap<Vec<u32>, u32>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Op {
     One(u32),
     Name,
@@ -72,13 +73,7 @@ impl Positions {
         let mut sets: Vec<_> = (0..=u8::MAX).map(|byte| ByteSet::from_iter([byte])).collect();
         sets.extend([ByteSet(sets[SLASH as usize].0.map(|word| !word)), ByteSet([u64::MAX; 4])]);
         let known_sets = sets.iter().copied().zip(0..).collect();
-        Self {
-            positions: Vec::new(),
-            edges: Vec::new(),
-            sets,
-            known_sets,
-            known_positions: FxHashMap::default(),
-        }
+        Self { sets, known_sets, ..Self::default() }
     }
 
     /// Adds those of the patterns, given in order with layer and rule, that are of these kinds, and returns their
@@ -96,31 +91,13 @@ impl Positions {
             for kind in kinds {
                 for &(layer, rule, pattern) in of_layer.iter().filter(|(_, rule, _)| rule.kind == *kind) {
                     let key = (layer, rule.kind, rule.verb, rule.flags, &rule.argv);
-                    patterns.push((
-                        *ends.entry(key).or_insert_with(|| self.end(layer as u32, rule, classes)),
-                        &pattern.0,
-                    ));
+                    let end = *ends.entry(key).or_insert_with(|| self.end(layer as u32, rule, classes));
+                    patterns.push((end, self.ops(pattern)));
                 }
             }
         }
-        let mut residual = Vec::new();
-        // Neighbours of one effect that are alike up to their first run wildcard become one pattern with a choice.
-        for run in patterns.chunk_by(|a, b| a.0 == b.0) {
-            let mut tails = FxHashMap::<&[Token], BTreeSet<u32>>::default();
-            for &(end, tokens) in run {
-                let wildcard =
-                    tokens.iter().position(|token| !matches!(token, Token::Literal(_) | Token::Set(_)));
-                let (head, tail) = tokens.split_at(wildcard.map_or(tokens.len(), |at| at + 1));
-                tails.entry(head).or_default().insert(self.tokens(tail, end)?);
-            }
-            for (head, tails) in tails {
-                let choice = match tails.first() {
-                    Some(&only) if tails.len() == 1 => only,
-                    _ => self.push(self.positions[run[0].0 as usize].effect, &[], tails)?,
-                };
-                residual.push(self.tokens(head, choice)?);
-            }
-        }
+        let runs = patterns.chunk_by_mut(|a, b| a.0 == b.0);
+        let mut residual = runs.map(|run| self.tree(run)).collect::<Result<_, _>>()?;
         self.simplify(&mut residual);
         Ok(residual)
     }
@@ -147,23 +124,52 @@ impl Positions {
         id
     }
 
-    /// The position that matches the tokens, and then what `end` does.
-    fn tokens(&mut self, tokens: &[Token], end: u32) -> Result<u32, Rejected> {
-        tokens.iter().rev().try_fold(end, |next, token| match token {
-            Token::Literal(bytes) => {
-                bytes.iter().rev().try_fold(next, |next, &byte| self.before(Op::One(byte.into()), next))
-            }
-            Token::Set(set) => {
-                let number = *self.known_sets.entry(*set).or_insert_with(|| {
+    fn ops(&mut self, pattern: &Pattern) -> Vec<Op> {
+        let mut ops = Vec::new();
+        for token in &pattern.0 {
+            match token {
+                Token::Literal(bytes) => ops.extend(bytes.iter().map(|&byte| Op::One(byte.into()))),
+                Token::Set(set) => ops.push(Op::One(*self.known_sets.entry(*set).or_insert_with(|| {
                     self.sets.push(*set);
                     self.sets.len() as u32 - 1
-                });
-                self.before(Op::One(number), next)
+                }))),
+                Token::Name => ops.push(Op::Name),
+                Token::Any => ops.push(Op::Any),
+                Token::Folders => ops.push(Op::Folders),
             }
-            Token::Name => self.before(Op::Name, next),
-            Token::Any => self.before(Op::Any, next),
-            Token::Folders => self.before(Op::Folders, next),
-        })
+        }
+        ops
+    }
+
+    /// One position for neighbouring patterns with one end: a tree, in which they share their common starts.
+    fn tree(&mut self, patterns: &mut [(u32, Vec<Op>)]) -> Result<u32, Rejected> {
+        patterns.sort_unstable();
+        // The patterns so far are these branches, each after so many ops of the current pattern.
+        let mut branches: Vec<(usize, u32)> = Vec::new();
+        for (index, (end, ops)) in patterns.iter().enumerate() {
+            let next = patterns.get(index + 1).map_or(&[][..], |next| &next.1);
+            let shared = ops.iter().zip(next).take_while(|(a, b)| a == b).count();
+            branches.push((ops.len(), *end));
+            for depth in (shared..ops.len()).rev() {
+                let deeper = branches.partition_point(|branch| branch.0 <= depth);
+                let after = self.either(&branches[deeper..])?;
+                branches.truncate(deeper);
+                branches.push((depth, self.before(ops[depth], after)?));
+            }
+        }
+        self.either(&branches)
+    }
+
+    fn either(&mut self, branches: &[(usize, u32)]) -> Result<u32, Rejected> {
+        if let [(_, only)] = *branches {
+            return Ok(only);
+        }
+        let choices: Vec<_> = branches.iter().map(|branch| branch.1).collect();
+        if !self.known_choices.contains_key(&choices) {
+            let this = self.push(self.positions[choices[0] as usize].effect, &[], choices.iter().copied())?;
+            self.known_choices.insert(choices.clone(), this);
+        }
+        Ok(self.known_choices[&choices])
     }
 
     fn before(&mut self, op: Op, next: u32) -> Result<u32, Rejected> {
@@ -193,16 +199,17 @@ impl Positions {
         edges: &[(u32, u32)],
         others: impl IntoIterator<Item = u32>,
     ) -> Result<u32, Rejected> {
-        let (this, first, mut accepts) = (self.positions.len() as u32, self.edges.len(), false);
+        let (this, first) = (self.positions.len() as u32, self.edges.len());
+        let (mut accepts, mut certain) = (false, false);
         self.edges.extend(edges);
         for other in others.into_iter().map(|at| &self.positions[at as usize]) {
             if self.edges.len() > MAX_EDGES {
                 break;
             }
             self.edges.extend_from_within(other.edges.clone());
-            accepts |= other.accepts;
+            (accepts, certain) = (accepts || other.accepts, certain || other.certain);
         }
-        let certain = accepts && edges == [(EVERY, this)];
+        certain |= accepts && edges == [(EVERY, this)];
         self.positions.push(Position { effect, accepts, certain, edges: first..self.edges.len() });
         if self.edges.len() > MAX_EDGES { Err(Rejected::TooBig) } else { Ok(this) }
     }

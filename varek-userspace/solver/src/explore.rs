@@ -5,6 +5,7 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 use varek_policy::{Kind, Layers, Pattern, Rule, RuleId, Token};
 
+use crate::blame::blame;
 use crate::bytes::Bytes;
 use crate::index::rules;
 use crate::residual::{Positions, Scratch};
@@ -71,24 +72,8 @@ impl Automaton {
         &self.next[state as usize * self.width..][..self.width]
     }
 
-    /// Blames the rule whose positions come and go most among the states, since each that does so freely doubles them.
     pub fn too_big(&self, limit: Limit, positions: &Positions, layers: &Layers) -> TooBig {
-        let held: usize = self.residuals.iter().map(|residual| residual.len()).sum();
-        let sample = self.residuals.iter().step_by(held / 200_000 + 1);
-        let states = sample.len();
-        let mut counts = FxHashMap::<u32, usize>::default();
-        sample
-            .flat_map(|residual| residual.iter())
-            .for_each(|&position| *counts.entry(position).or_default() += 1);
-        let mut scores = FxHashMap::<RuleId, usize>::default();
-        for (position, count) in counts {
-            *scores.entry(positions.owner(position)).or_default() += count.min(states.saturating_sub(count));
-        }
-        let worst = scores
-            .into_iter()
-            .filter(|&(_, score)| score > states / 4)
-            .max_by_key(|&(id, score)| (score, id));
-        TooBig::new(limit, worst.and_then(|(id, _)| Some((id, layers.rule(id)?))))
+        TooBig::new(limit, blame(&self.residuals, positions).and_then(|id| Some((id, layers.rule(id)?))))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod analysis;
 mod beneath;
+mod blame;
 mod bytes;
 mod compile;
 mod decide;

@@ -58,7 +58,7 @@ impl Effect {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Op {
     /// One byte of this set.
     One(u32),
@@ -105,6 +105,7 @@ pub struct Positions {
     /// Each byte alone, then `NOT_SLASH`, `EVERY` and the patterns' own.
     sets: Vec<Bytes>,
     known_positions: FxHashMap<(Op, u32), u32>,
+    known_choices: FxHashMap<Vec<u32>, u32>,
     known_sets: FxHashMap<Bytes, u32>,
 }
 
@@ -117,6 +118,7 @@ impl Positions {
             owners: Vec::new(),
             effects: Vec::new(),
             known_positions: FxHashMap::default(),
+            known_choices: FxHashMap::default(),
             known_sets: sets.iter().copied().zip(0..).collect(),
             sets,
         }
@@ -134,24 +136,12 @@ impl Positions {
         let mut ends = FxHashMap::default();
         let with_end = |(id, rule, pattern): (RuleId, &'a Rule, &'a Pattern)| {
             let key = (id.layer, rule.kind, rule.verb, rule.flags, &rule.argv);
-            (*ends.entry(key).or_insert_with(|| self.end(Effect::of(id, rule, classes))), id, &pattern.0)
+            let end = *ends.entry(key).or_insert_with(|| self.end(Effect::of(id, rule, classes)));
+            (end, self.ops(pattern), id)
         };
-        let patterns: Vec<_> = patterns.into_iter().map(with_end).collect();
-        let mut residual = Vec::new();
-        for run in patterns.chunk_by(|a, b| a.0 == b.0) {
-            // Neighbours that are alike up to their first wildcard share it, so thirty `/**/` rules idle as one.
-            let mut tails = FxHashMap::<&[Token], (RuleId, Vec<u32>)>::default();
-            for &(end, id, tokens) in run {
-                let wildcard =
-                    tokens.iter().position(|token| !matches!(token, Token::Literal(_) | Token::Set(_)));
-                let (head, tail) = tokens.split_at(wildcard.map_or(tokens.len(), |at| at + 1));
-                tails.entry(head).or_insert((id, Vec::new())).1.push(self.tokens(tail, end, id));
-            }
-            for (head, (id, tails)) in tails {
-                let either = self.either(tails, id);
-                residual.push(self.tokens(head, either, id));
-            }
-        }
+        let mut patterns: Vec<_> = patterns.into_iter().map(with_end).collect();
+        let mut residual: Vec<_> =
+            patterns.chunk_by_mut(|a, b| a.0 == b.0).map(|run| self.tree(run)).collect();
         self.simplify(&mut residual);
         residual
     }
@@ -163,23 +153,49 @@ impl Positions {
         self.push(Position { edges: 0..0, effect: number, accepts: true, certain: false }, effect.rule)
     }
 
-    /// The position before the tokens, with the position `end` after them.
-    pub fn tokens(&mut self, tokens: &[Token], end: u32, owner: RuleId) -> u32 {
-        tokens.iter().rev().fold(end, |next, token| match token {
-            Token::Literal(bytes) => {
-                bytes.iter().rev().fold(next, |next, &byte| self.before(Op::One(byte.into()), next, owner))
+    /// The position before the pattern, with the position `end` after it.
+    pub fn pattern(&mut self, pattern: &Pattern, end: u32, owner: RuleId) -> u32 {
+        let ops = self.ops(pattern);
+        self.tree(&mut [(end, ops, owner)])
+    }
+
+    fn ops(&mut self, pattern: &Pattern) -> Vec<Op> {
+        let mut ops = Vec::new();
+        for token in &pattern.0 {
+            match token {
+                Token::Literal(bytes) => ops.extend(bytes.iter().map(|&byte| Op::One(byte.into()))),
+                Token::Set(set) => {
+                    ops.push(Op::One(*self.known_sets.entry(Bytes(set.0)).or_insert_with(|| {
+                        self.sets.push(Bytes(set.0));
+                        self.sets.len() as u32 - 1
+                    })))
+                }
+                Token::Name => ops.push(Op::Name),
+                Token::Any => ops.push(Op::Any),
+                Token::Folders => ops.push(Op::Folders),
             }
-            Token::Set(set) => {
-                let number = *self.known_sets.entry(Bytes(set.0)).or_insert_with(|| {
-                    self.sets.push(Bytes(set.0));
-                    self.sets.len() as u32 - 1
-                });
-                self.before(Op::One(number), next, owner)
+        }
+        ops
+    }
+
+    /// One position for all these patterns, which have one end. They share their common starts, so that thirty `/**/`
+    /// rules idle as one.
+    fn tree(&mut self, patterns: &mut [(u32, Vec<Op>, RuleId)]) -> u32 {
+        patterns.sort_unstable();
+        // The finished branches off the current pattern, each with its depth.
+        let mut branches: Vec<(usize, u32)> = Vec::new();
+        for (index, (end, ops, owner)) in patterns.iter().enumerate() {
+            let next = patterns.get(index + 1).map_or(&[][..], |next| &next.1);
+            let shared = ops.iter().zip(next).take_while(|(a, b)| a == b).count();
+            branches.push((ops.len(), *end));
+            for depth in (shared..ops.len()).rev() {
+                let first = branches.partition_point(|branch| branch.0 <= depth);
+                let after = self.either(&branches[first..], *owner);
+                branches.truncate(first);
+                branches.push((depth, self.before(ops[depth], after, *owner)));
             }
-            Token::Name => self.before(Op::Name, next, owner),
-            Token::Any => self.before(Op::Any, next, owner),
-            Token::Folders => self.before(Op::Folders, next, owner),
-        })
+        }
+        self.either(&branches, patterns[0].2)
     }
 
     fn before(&mut self, op: Op, next: u32, owner: RuleId) -> u32 {
@@ -188,7 +204,7 @@ impl Positions {
         if known != this {
             return known;
         }
-        let Position { edges: skipped, effect, accepts, .. } = self.positions[next as usize].clone();
+        let Position { edges: skipped, effect, accepts, certain } = self.positions[next as usize].clone();
         let first = self.edges.len() as u32;
         match op {
             Op::One(set) => self.edges.push(Edge { set, to: next }),
@@ -203,7 +219,7 @@ impl Positions {
             self.edges.extend_from_within(skipped.start as usize..skipped.end as usize);
         }
         let (edges, accepts) = (first..self.edges.len() as u32, accepts && skips);
-        self.push(Position { edges, effect, accepts, certain: accepts && op == Op::Any }, owner);
+        self.push(Position { edges, effect, accepts, certain: accepts && (certain || op == Op::Any) }, owner);
         if op == Op::Folders {
             // Inside a folder's name.
             self.push(Position { edges: first..first + 2, effect, accepts: false, certain: false }, owner);
@@ -212,20 +228,25 @@ impl Positions {
     }
 
     /// A position that matches what any of these does. There is at least one, and all have one effect.
-    fn either(&mut self, mut choices: Vec<u32>, owner: RuleId) -> u32 {
-        choices.sort_unstable();
-        choices.dedup();
-        if let [only] = choices[..] {
+    fn either(&mut self, branches: &[(usize, u32)], owner: RuleId) -> u32 {
+        if let [(_, only)] = *branches {
             return only;
         }
+        let choices: Vec<_> = branches.iter().map(|branch| branch.1).collect();
+        let this = self.positions.len() as u32;
+        let known = *self.known_choices.entry(choices.clone()).or_insert(this);
+        if known != this {
+            return known;
+        }
         let first = self.edges.len() as u32;
-        let (mut effect, mut accepts) = (0, false);
+        let (mut effect, mut accepts, mut certain) = (0, false, false);
         for choice in choices {
             let choice = &self.positions[choice as usize];
             self.edges.extend_from_within(choice.edges.start as usize..choice.edges.end as usize);
-            (effect, accepts) = (choice.effect, accepts || choice.accepts);
+            (effect, accepts, certain) =
+                (choice.effect, accepts || choice.accepts, certain || choice.certain);
         }
-        self.push(Position { edges: first..self.edges.len() as u32, effect, accepts, certain: false }, owner)
+        self.push(Position { edges: first..self.edges.len() as u32, effect, accepts, certain }, owner)
     }
 
     fn push(&mut self, position: Position, owner: RuleId) -> u32 {

@@ -52,7 +52,7 @@ impl fmt::Display for TooBig {
                     printable(file.as_bytes())
                 )
             }
-            None => write!(out, "; cover whole folders with fewer rules"),
+            None => write!(out, "; use fewer rules, above all of those that can match at any depth"),
         }
     }
 }

@@ -71,7 +71,7 @@ fn distinct_arguments(both: &Layers, conditions: &[(RuleId, &Rule)]) -> Result<V
     for &(id, rule) in conditions {
         for pattern in rule.argv.iter().filter(|pattern| seen.insert(*pattern)) {
             let end = positions.end(Effect::of(id, rule, None));
-            start.push(positions.tokens(&pattern.0, end, id));
+            start.push(positions.pattern(pattern, end, id));
         }
     }
     Ok(search(&positions, start, Shape::Argument, both)?.into_iter().map(|example| example.text).collect())

@@ -94,6 +94,12 @@ pub fn layers(rng: &mut Rng) -> Layers {
     let layer = |&role: &Role| {
         let own = role == Role::Policy;
         let mut rules: Vec<_> = (0..rng.u8(..if own { 10 } else { 4 })).map(|_| rule(rng)).collect();
+        // Neighbours that differ only in their patterns are compiled together.
+        for at in 1..rules.len() {
+            if rules[at].kind == Kind::Path && rules[at - 1].kind == Kind::Path && rng.bool() {
+                (rules[at].verb, rules[at].flags) = (rules[at - 1].verb, rules[at - 1].flags);
+            }
+        }
         let kinds = [Kind::Path, Kind::Exec, Kind::Unix, Kind::Address, Kind::Listen];
         rules.extend(kinds.into_iter().filter(|_| rng.u8(..10) < if own { 3 } else { 9 }).map(allow_all));
         Layer { role, rules }
