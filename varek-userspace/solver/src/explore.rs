@@ -73,7 +73,7 @@ impl Automaton {
     }
 
     pub fn too_big(&self, limit: Limit, positions: &Positions, layers: &Layers) -> TooBig {
-        TooBig::new(limit, blame(&self.residuals, positions).and_then(|id| Some((id, layers.rule(id)?))))
+        TooBig::new(limit, blame(&self.residuals, positions, layers))
     }
 }
 

@@ -16,7 +16,7 @@ fn read(path: &[u8]) -> Question<'_> {
 
 fn exploding(globs: usize) -> String {
     let globs: String = (0..globs).map(|n| format!("deny path glob /w/**/a{n}*/**/b{n}*\n")).collect();
-    format!("deny path glob /**/.env\n{globs}allow path /w/\nallow path /x/")
+    format!("deny path glob /**/.env\n{globs}allow path /w/\nallow path /x/\nallow exec prefix /w/c/")
 }
 
 #[test]
@@ -32,7 +32,7 @@ fn exploding_globs_are_blamed_and_still_decided() {
         (read(b"/w/a7/c/b8"), Verdict::Satisfied),
         (read(b"/w/a7/c/b7"), Verdict::Unsatisfied),
         (Question::GainsNothing { from: b"/w/c", to: b"/x/c" }, Verdict::Satisfied),
-        (Question::SameBeneath { one: b"/w/c", other: b"/w/d/e" }, Verdict::Satisfied),
+        (Question::SameBeneath { one: b"/w/d", other: b"/w/d/e" }, Verdict::Satisfied),
         (Question::SameBeneath { one: b"/w/c", other: b"/w/a1" }, Verdict::Unknown),
     ];
     for (question, verdict) in cases {
