@@ -14,6 +14,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 use varek_common::MAX_PATH;
 use varek_sys::mediate::task;
+use varek_sys::process::{pidfd_getfd, pidfd_open};
 
 /// No page is smaller, so a read that stays within such a block succeeds or fails whole.
 const BLOCK: u64 = 4096;
@@ -181,17 +182,17 @@ struct Handle {
 impl Handle {
     fn open(caller: &Caller) -> Result<Self> {
         let tid = caller.tid;
-        if let Ok(pidfd) = task::open_thread(tid).or_else(|_| task::open_process(tid)) {
+        if let Ok(pidfd) = task::open_thread(tid).or_else(|_| pidfd_open(caller.pid())) {
             return Ok(Self { tid, pidfd, leader: None });
         }
         let leader = caller.process()?;
-        Ok(Self { tid, pidfd: task::open_process(leader)?, leader: Some(leader) })
+        Ok(Self { tid, pidfd: pidfd_open(Pid::from_raw(leader.cast_signed()))?, leader: Some(leader) })
     }
 
     fn take(&self, fd: RawFd) -> Result<OwnedFd> {
         if let Some(leader) = self.leader {
             task::signal_thread(leader, self.tid, 0)?;
         }
-        task::take_descriptor(self.pidfd.as_fd(), fd)
+        pidfd_getfd(self.pidfd.as_fd(), fd)
     }
 }

@@ -3,7 +3,7 @@
 use nix::Result;
 use nix::errno::Errno;
 use varek_checker::{Call, Certificate, Certified};
-use varek_common::Action;
+use varek_common::{Action, flags};
 use varek_evidence::{Decision, Reason};
 use varek_policy::{Question, Role, RuleId, Verdict};
 
@@ -130,13 +130,12 @@ impl Use {
         match self {
             Self::Lookup => None,
             Self::Content(word) | Self::Probe(word) => Some(word),
-            Self::Metadata => Some(varek_common::flags::CHANGE_METADATA),
+            Self::Metadata => Some(flags::CHANGE_METADATA),
         }
     }
 
     fn changes(self) -> bool {
-        use varek_common::flags::{ACCESS_MODE, TRUNC};
-        self == Self::Metadata || matches!(self, Self::Content(word) if word & (ACCESS_MODE | TRUNC) != 0)
+        self == Self::Metadata || matches!(self, Self::Content(word) if word & flags::CHANGING != 0)
     }
 }
 

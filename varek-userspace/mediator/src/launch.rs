@@ -12,7 +12,7 @@ use nix::fcntl::OFlag;
 use varek_common::Action;
 use varek_evidence::Reason;
 use varek_policy::Question;
-use varek_sys::mediate::files::{self, Inode, Status};
+use varek_sys::mediate::files::{self, Inode};
 
 use crate::files::{FINDING, only};
 use crate::judge::Claim;
@@ -141,31 +141,39 @@ impl Request<'_> {
     }
 
     /// At the exec stop of a process whose thread `asker` made the call: whether it may run. A refusal is recorded.
-    pub fn confirm_launch(&self, asker: u32) -> Result<bool> {
+    pub fn confirm_launch(&self, asker: u32, is_alive: impl FnOnce() -> bool) -> bool {
         let expected = lock(&self.run.launches.expected).remove(&asker);
-        let program = self.caller.open("exe", OFlag::O_PATH)?;
-        let (status, command_line) = (Status::of(program.as_fd())?, self.caller.contents("cmdline")?);
-        let argv = || command_line.strip_suffix(b"\0").unwrap_or(&command_line).split(|&byte| byte == 0);
-        if let Some(expected) = expected
-            && expected.program == (status.mount, status.inode)
-            && argv().eq(&expected.argv)
+        let command_line = self.caller.contents("cmdline").unwrap_or_default();
+        let argv = command_line.strip_suffix(b"\0").unwrap_or(&command_line).split(|&byte| byte == 0);
+        let program = self.caller.open("exe", OFlag::O_PATH).and_then(|fd| self.run.view.object(fd, None));
+        if let (Some(expected), Ok(program)) = (&expected, &program)
+            && expected.program == (program.status.mount, program.status.inode)
+            && argv.clone().eq(&expected.argv)
+            && self.confirm_loader(program, expected).is_ok()
         {
-            let maps = self.caller.contents("maps")?;
-            let path = self.run.view.kernel_text(program.as_fd())?;
-            let mut others = mapped_files(&maps).filter(|file| !file.is(&status.inode, &path));
-            let is_decided = |file: &Mapped| {
-                expected.loader.as_ref().is_some_and(|(inode, name)| file.is(inode, name.text()))
-            };
-            let allowed = others.all(|file| is_decided(&file) || self.decide_mapped(&file).is_ok());
             self.run.launches.past_first.store(true, Ordering::Release);
-            return Ok(allowed);
+            return true;
         }
-        let (program, argv) =
-            (self.run.view.object(program, None)?, argv().map(<[u8]>::to_vec).collect::<Vec<_>>());
-        let path = program.name.text();
-        let question = Question::Exec { path, argv: &argv, first: false };
-        self.refuse(&Claim::new(Action::Exec, path, path, question), Reason::LaunchMismatch);
-        Ok(false)
+        if is_alive() {
+            let path = program.as_ref().map_or(&[][..], |program| program.name.text());
+            let argv: Vec<_> = argv.map(<[u8]>::to_vec).collect();
+            let question = Question::Exec { path, argv: &argv, first: false };
+            self.refuse(&Claim::new(Action::Exec, path, path, question), Reason::LaunchMismatch);
+            lock(&self.run.notes).launches_killed += 1;
+        }
+        false
+    }
+
+    /// So far the kernel has mapped only the program and its loader. A loader that we did not expect is decided now.
+    fn confirm_loader(&self, program: &Object, expected: &Expected) -> Result<()> {
+        let is_known = |file: &Mapped| {
+            file.is(&program.status.inode, program.name.text())
+                || expected.loader.as_ref().is_some_and(|(inode, name)| file.is(inode, name.text()))
+        };
+        let maps = self.caller.contents("maps")?;
+        let mut unknown: Vec<_> = mapped_files(&maps).filter(|file| !is_known(file)).collect();
+        unknown.dedup_by_key(|file| file.path);
+        unknown.iter().try_for_each(|file| self.decide_mapped(file))
     }
 }
 

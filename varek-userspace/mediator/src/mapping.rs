@@ -21,7 +21,7 @@ pub struct Mapped<'a> {
     addresses: Range<u64>,
     device: (u32, u32),
     inode: u64,
-    path: &'a [u8],
+    pub path: &'a [u8],
 }
 
 impl<'a> Mapped<'a> {
@@ -39,7 +39,8 @@ impl<'a> Mapped<'a> {
 
     /// Btrfs and overlayfs show other numbers here than to `stat`, so the path counts too.
     pub fn is(&self, inode: &Inode, path: &[u8]) -> bool {
-        (self.device, self.inode) == (inode.device, inode.number) || self.path == path
+        (self.device, self.inode) == (inode.device, inode.number)
+            || self.path.strip_suffix(DELETED).unwrap_or(self.path) == path
     }
 
     /// Shared memory is a file only inside the kernel.

@@ -33,6 +33,17 @@ pub enum Operand {
     Opened(RawFd),
 }
 
+impl Operand {
+    pub fn follows(self) -> bool {
+        !matches!(self, Self::Path { flags, .. } if flags & libc::AT_SYMLINK_NOFOLLOW != 0)
+    }
+}
+
+/// The flags for a descriptor that only holds an object.
+pub fn holding(follow: bool) -> OFlag {
+    if follow { OFlag::O_PATH } else { OFlag::O_PATH | OFlag::O_NOFOLLOW }
+}
+
 /// A name in a folder, which need not exist.
 pub struct Entry {
     pub folder: Object,
@@ -85,19 +96,27 @@ enum Lead {
 impl Request<'_> {
     /// The object, and the path as the caller gave it.
     pub fn operand(&self, operand: Operand) -> Result<(Object, Vec<u8>)> {
+        let path = self.path_of(operand)?;
+        Ok((self.resolve(operand, &path)?, path))
+    }
+
+    /// Our one copy of an operand's path; empty for a descriptor.
+    pub fn path_of(&self, operand: Operand) -> Result<Vec<u8>> {
+        match operand {
+            Operand::Path { address, flags, .. } if address != 0 || flags & libc::AT_EMPTY_PATH == 0 => {
+                self.caller.read_path(address)
+            }
+            _ => Ok(Vec::new()),
+        }
+    }
+
+    pub fn resolve(&self, operand: Operand, path: &[u8]) -> Result<Object> {
         let fd = match operand {
-            Operand::Path { at, address, flags } => {
-                let may_be_empty = flags & libc::AT_EMPTY_PATH != 0;
-                let path =
-                    if may_be_empty && address == 0 { Vec::new() } else { self.caller.read_path(address)? };
-                if !(path.is_empty() && may_be_empty) {
-                    let start = self.start(at, &path)?;
-                    return Ok((
-                        self.find(start.as_ref(), &path, flags & libc::AT_SYMLINK_NOFOLLOW == 0)?,
-                        path,
-                    ));
-                }
+            Operand::Path { at, flags, .. } if path.is_empty() && flags & libc::AT_EMPTY_PATH != 0 => {
                 self.caller.locate(at)?
+            }
+            Operand::Path { at, .. } => {
+                return self.find(self.start(at, path)?.as_ref(), path, operand.follows());
             }
             Operand::Held(fd) | Operand::Opened(fd) if fd < 0 => return Err(Errno::EBADF),
             Operand::Held(fd) => self.caller.locate(fd)?,
@@ -109,7 +128,7 @@ impl Request<'_> {
                 file
             }
         };
-        Ok((self.run.view.object(fd, None)?, Vec::new()))
+        self.run.view.object(fd, None)
     }
 
     /// The entry, and the path as the caller gave it.
@@ -144,7 +163,7 @@ impl Request<'_> {
     /// Resolves `path`, following a link at its end if `follow` is set.
     pub fn find(&self, start: Option<&OwnedFd>, path: &[u8], follow: bool) -> Result<Object> {
         let view = &self.run.view;
-        let flags = if follow { OFlag::O_PATH } else { OFlag::O_PATH | OFlag::O_NOFOLLOW };
+        let flags = holding(follow);
         let start = start.filter(|_| !path.starts_with(b"/"));
         let (folder, relative) = (start.unwrap_or(&view.root).as_fd(), beneath_root(path));
         match open_without_links(folder, relative, flags) {
@@ -170,7 +189,12 @@ impl Request<'_> {
             let (name, tail) =
                 rest.split_at(rest.iter().position(|&byte| byte == b'/').unwrap_or(rest.len()));
             let is_last = tail.iter().all(|&byte| byte == b'/');
-            let next = open_without_links(here, name, OFlag::O_PATH | OFlag::O_NOFOLLOW)?;
+            let next = match open_without_links(here, name, holding(false)) {
+                Err(Errno::EACCES) if tail.is_empty() && flags == holding(true) => {
+                    return self.own_descriptor(here, name);
+                }
+                next => next?,
+            };
             let status = Status::of(next.as_fd())?;
             let follows = status.is(libc::S_IFLNK) && !(tail.is_empty() && flags.contains(OFlag::O_NOFOLLOW));
             let lead = if follows {
@@ -199,11 +223,22 @@ impl Request<'_> {
             }
             if follows && rest.len() <= MAX_PATH {
                 match open_without_links(reached.as_ref().map_or(base, AsFd::as_fd), &rest, flags) {
-                    Err(Errno::ELOOP) => {}
+                    Err(Errno::ELOOP | Errno::EACCES) => {}
                     result => return result,
                 }
             }
         }
+    }
+
+    /// `/proc/self/fd/N` of a caller that is not dumpable, whose folder then admits nobody but the caller.
+    fn own_descriptor(&self, folder: BorrowedFd, name: &[u8]) -> Result<OwnedFd> {
+        let view = &self.run.view;
+        let own = format!("/proc/{}/fd", self.caller.status()?.number("NStgid", 10)?);
+        if !view.mounts.is_proc(Status::of(folder)?.mount) || view.kernel_text(folder)? != own.as_bytes() {
+            return Err(Errno::EACCES);
+        }
+        let number = str::from_utf8(name).ok().and_then(|name| name.parse().ok());
+        number.and_then(|number| self.caller.take(number).ok()).ok_or(Errno::ENOENT)
     }
 
     fn lead(&self, folder: BorrowedFd, name: &[u8], link: BorrowedFd, status: &Status) -> Result<Lead> {

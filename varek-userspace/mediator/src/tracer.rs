@@ -51,11 +51,9 @@ fn confirm(run: &Run, tid: u32) -> Result<()> {
     // A thread that launches takes over its leader's id.
     let asker = ptrace::getevent(pid(tid))? as u32;
     let stopped = Request::new(run, Notification { id: 0, tid, number: libc::SYS_execve, args: [0; 6] });
-    if stopped.confirm_launch(asker) == Ok(true) {
+    if stopped.confirm_launch(asker, || ptrace::getevent(pid(tid)).is_ok()) {
         return trace::resume(tid, 0);
     }
-    let is_alive = ptrace::getevent(pid(tid)).is_ok();
-    lock(&run.notes).launches_killed += u64::from(is_alive);
     kill(pid(tid), Signal::SIGKILL)
 }
 

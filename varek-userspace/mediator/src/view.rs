@@ -168,7 +168,7 @@ impl View {
         };
         let Some(word) = word else { return self.copies_of(status).next().is_some() };
         let reads = word & flags::ACCESS_MODE != flags::WRONLY;
-        let writes = word & (flags::ACCESS_MODE | flags::TRUNC) != 0;
+        let writes = word & flags::CHANGING != 0;
         flags::decidable(word)
             && (!reads || came_with(OFlag::O_WRONLY))
             && (!writes || came_with(OFlag::O_RDONLY))

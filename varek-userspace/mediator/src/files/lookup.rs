@@ -1,21 +1,22 @@
 //! Reading metadata.
 
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 
 use nix::Result;
 use nix::errno::Errno;
 use varek_common::{Action, flags};
+use varek_policy::Question;
 use varek_sys::mediate::files;
 
 use super::{FINDING, MAX_XATTR_SIZE, only};
-use crate::judge::Use;
+use crate::judge::{Claim, Use};
 use crate::request::{Reply, Request};
-use crate::resolve::Operand;
-use crate::view::Object;
+use crate::resolve::{Operand, holding, is_plain};
+use crate::view::{Object, link_to, open_without_links};
 
 impl Request<'_> {
     pub fn stat(&self, operand: Operand, out: u64) -> Result<Reply> {
-        let bytes = self.look_up(Action::Stat, operand, |object| files::stat(object.fd.as_fd()))?;
+        let bytes = self.look_up(Action::Stat, operand, files::stat)?;
         self.copy_out(out, &bytes).map(Reply::zero)
     }
 
@@ -26,13 +27,12 @@ impl Request<'_> {
             return Err(Errno::EINVAL);
         }
         let operand = Operand::Path { at, address, flags };
-        let bytes =
-            self.look_up(Action::Stat, operand, |object| files::statx(object.fd.as_fd(), sync, mask))?;
+        let bytes = self.look_up(Action::Stat, operand, |object| files::statx(object, sync, mask))?;
         self.copy_out(out, &bytes).map(Reply::zero)
     }
 
     pub fn statfs(&self, operand: Operand, out: u64) -> Result<Reply> {
-        let bytes = self.look_up(Action::Statfs, operand, |object| files::statfs(object.fd.as_fd()))?;
+        let bytes = self.look_up(Action::Statfs, operand, files::statfs)?;
         self.copy_out(out, &bytes).map(Reply::zero)
     }
 
@@ -68,11 +68,13 @@ impl Request<'_> {
 
     pub fn get_xattr(&self, operand: Operand, name: u64, out: u64, size: u64) -> Result<Reply> {
         let name = self.xattr_name(name)?;
-        self.read_xattrs(operand, out, size, |object, buffer| files::get_xattr(&object.link(), &name, buffer))
+        self.read_xattrs(operand, out, size, |object, buffer| {
+            files::get_xattr(&link_to(object), &name, buffer)
+        })
     }
 
     pub fn list_xattrs(&self, operand: Operand, out: u64, size: u64) -> Result<Reply> {
-        self.read_xattrs(operand, out, size, |object, buffer| files::list_xattrs(&object.link(), buffer))
+        self.read_xattrs(operand, out, size, |object, buffer| files::list_xattrs(&link_to(object), buffer))
     }
 
     pub fn watch(&self, inotify: RawFd, address: u64, mask: u32) -> Result<Reply> {
@@ -93,7 +95,7 @@ impl Request<'_> {
         operand: Operand,
         out: u64,
         size: u64,
-        read: impl FnOnce(&Object, &mut [u8]) -> Result<usize>,
+        read: impl FnOnce(BorrowedFd, &mut [u8]) -> Result<usize>,
     ) -> Result<Reply> {
         let mut buffer = vec![0; size.min(MAX_XATTR_SIZE) as usize];
         let length = self.look_up(Action::ReadXattr, operand, |object| read(object, &mut buffer))?;
@@ -105,9 +107,24 @@ impl Request<'_> {
         &self,
         action: Action,
         operand: Operand,
-        read: impl FnOnce(&Object) -> Result<R>,
+        read: impl FnOnce(BorrowedFd) -> Result<R>,
     ) -> Result<R> {
-        let (object, target) = self.operand(operand)?;
-        self.use_object(action, &target, &object, Use::Lookup, read)
+        let (view, path) = (&self.run.view, self.path_of(operand)?);
+        // The fast way: a path that leads through no link is its own resolved name.
+        if let Some(relative) = path.strip_prefix(b"/")
+            && is_plain(relative)
+            && view.mounts.is_ordinary(&path)
+        {
+            match open_without_links(view.root.as_fd(), relative, holding(operand.follows())) {
+                Err(Errno::ELOOP) => {}
+                found => {
+                    let claims = [Claim::new(action, &path, &path, Question::Lookup { path: &path })];
+                    return self.permit(&claims, found?)?.act(|found| read(found.as_fd()));
+                }
+            }
+        }
+        self.use_object(action, &path, &self.resolve(operand, &path)?, Use::Lookup, |object| {
+            read(object.fd.as_fd())
+        })
     }
 }

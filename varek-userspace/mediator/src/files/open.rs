@@ -23,19 +23,10 @@ const OURS: OFlag = OFlag::O_CLOEXEC.union(OFlag::O_NOCTTY);
 
 /// A caller's open flags as policies spell them.
 pub fn policy_word(native: i32) -> u32 {
-    const MOVED: [(u32, u32); 4] = if cfg!(target_arch = "aarch64") {
-        [
-            (0x4000, flags::DIRECTORY),
-            (0x8000, flags::NOFOLLOW),
-            (0x1_0000, flags::DIRECT),
-            (0x2_0000, flags::LARGEFILE),
-        ]
-    } else {
-        [(0, 0); 4]
-    };
-    let native = native.cast_unsigned();
-    let kept = MOVED.iter().fold(native, |word, (from, _)| word & !from);
-    MOVED.iter().filter(|(from, _)| native & from != 0).fold(kept, |word, (_, to)| word | to)
+    /// The bits whose places differ between architectures.
+    const MOVED: [u32; 4] = [flags::DIRECTORY, flags::NOFOLLOW, flags::DIRECT, flags::LARGEFILE];
+    let (native, place_of) = (native.cast_unsigned(), varek_sandbox::filter::description().native_open_flags);
+    MOVED.iter().fold(native, |word, &bit| if native & place_of(bit) == 0 { word & !bit } else { word | bit })
 }
 
 #[derive(Clone, Copy)]

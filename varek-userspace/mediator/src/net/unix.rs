@@ -17,7 +17,7 @@ use super::address::{self, Unix};
 use super::socket::Socket;
 use crate::judge::Claim;
 use crate::request::{Reply, Request, lock};
-use crate::resolve::Entry;
+use crate::resolve::{Entry, holding};
 use crate::view::{link_to, open_without_links};
 
 /// The socket files that the run has bound. Each is held open, so that no other file can get its number.
@@ -105,9 +105,10 @@ impl Request<'_> {
         self.permit(&claims, &entry)?.act(|entry| {
             let _frozen = self.run.view.freeze_names();
             self.bind_file(socket, start.as_ref(), target, entry)?;
-            let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW;
+
             // If another thread has removed the name already, nobody can connect to it.
-            let Ok(file) = open_without_links(entry.folder.fd.as_fd(), entry.last.as_bytes(), flags) else {
+            let Ok(file) = open_without_links(entry.folder.fd.as_fd(), entry.last.as_bytes(), holding(false))
+            else {
                 return Ok(Reply::Value(0));
             };
             lock(&self.run.network.own_unix).add(file).map(Reply::zero)

@@ -1,30 +1,16 @@
 //! Reaching into another thread.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::OwnedFd;
 
 use nix::errno::Errno;
 
 use super::new_descriptor;
 
-/// A pidfd for any thread. Before 6.9 this fails; see [`open_process`].
+/// A pidfd for any thread, not only a leader. Before 6.9 this fails.
 pub fn open_thread(tid: u32) -> nix::Result<OwnedFd> {
-    open_pidfd(tid, libc::O_EXCL)
-}
-
-/// A pidfd for the leader of a thread group.
-pub fn open_process(pid: u32) -> nix::Result<OwnedFd> {
-    open_pidfd(pid, 0)
-}
-
-fn open_pidfd(id: u32, flags: i32) -> nix::Result<OwnedFd> {
+    const PIDFD_THREAD: i32 = libc::O_EXCL;
     // SAFETY: both arguments are integers, and the call returns a new descriptor.
-    unsafe { new_descriptor(libc::syscall(libc::SYS_pidfd_open, id, flags)) }
-}
-
-/// The very open file that the thread holds as `fd`.
-pub fn take_descriptor(pidfd: BorrowedFd, fd: RawFd) -> nix::Result<OwnedFd> {
-    // SAFETY: all arguments are integers, and the call returns a new descriptor.
-    unsafe { new_descriptor(libc::syscall(libc::SYS_pidfd_getfd, pidfd.as_raw_fd(), fd, 0)) }
+    unsafe { new_descriptor(libc::syscall(libc::SYS_pidfd_open, tid, PIDFD_THREAD)) }
 }
 
 pub fn signal_thread(pid: u32, tid: u32, signal: i32) -> nix::Result<()> {
