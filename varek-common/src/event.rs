@@ -19,7 +19,8 @@ pub const PLACE_WINDOW: u32 = 1 << 15;
 pub const ROOT: u32 = u32::MAX;
 /// In place of a number: the name is the 16 bytes of an address, and the flags are its port.
 pub const ADDRESS: u32 = u32::MAX - 1;
-/// In place of a number: the object has no path in the run.
+/// In place of a number: the object has no path in the run. If the run inherited it, the name's first word is one
+/// more than its descriptor.
 pub const NOWHERE: u32 = u32::MAX - 2;
 
 /// Followed by `len` bytes of text. The place's path is that of `base`, then the text.

@@ -25,6 +25,8 @@ pub const TMPFILE: u32 = 0x40_0000;
 pub const KNOWN: u32 = 0x7f_ffc3;
 /// A word is `readonly` when all of these are clear.
 pub const WRITING: u32 = ACCESS_MODE | CREAT | TRUNC;
+/// An open with none of these cannot change a file that exists.
+pub const CHANGING: u32 = ACCESS_MODE | TRUNC;
 /// Bits that the kernel strips or forces before `file_open`. The hook reads them as clear.
 pub const HIDDEN_FROM_HOOK: u32 = CLOEXEC | LARGEFILE;
 

@@ -52,8 +52,13 @@ pub mod mode {
 pub struct Ticket(pub u64);
 
 impl Ticket {
-    pub const fn new(serial: u64, run_slot: u32, table_slot: u32) -> Self {
-        Self(serial << 24 | (table_slot as u64) << 12 | run_slot as u64)
+    pub const fn new(serial: u64, run_slot: u32, berth: u32, table_slot: u32) -> Self {
+        Self(serial << 36 | (berth as u64) << 24 | (table_slot as u64) << 12 | run_slot as u64)
+    }
+
+    /// Counts the tickets issued for one run slot.
+    pub const fn serial(self) -> u64 {
+        self.0 >> 36
     }
 
     #[inline(always)]
@@ -64,6 +69,12 @@ impl Ticket {
     #[inline(always)]
     pub const fn table_slot(self) -> u32 {
         (self.0 >> 12) as u32 % TABLE_SLOTS as u32
+    }
+
+    /// The slot of the run's ring and of its [`Estate`].
+    #[inline(always)]
+    pub const fn berth(self) -> u32 {
+        (self.0 >> 24) as u32 % RUN_SLOTS as u32
     }
 }
 
@@ -94,7 +105,8 @@ pub struct Inherited {
     pub inode: u64,
     /// Tells a reused address from the inode that first had it.
     pub number: u64,
-    pub mode: u64,
+    pub mode: u32,
+    pub descriptor: u32,
 }
 
 /// A script, four interpreters that are scripts themselves, and the program that runs them.

@@ -14,10 +14,8 @@ use crate::maps::ESTATES;
 use crate::run::Run;
 use crate::table::Entry;
 
-const FMODE_READ: u64 = 1;
-const FMODE_WRITE: u64 = 2;
-/// Not a mode of the kernel's: set on every inherited descriptor, `O_PATH` ones too.
-const HELD: u64 = 4;
+const FMODE_READ: u32 = 1;
+const FMODE_WRITE: u32 = 2;
 
 /// The most that `bpf_loop` takes.
 const MAX_DESCRIPTORS: u64 = 1 << 23;
@@ -25,7 +23,7 @@ const MAX_DESCRIPTORS: u64 = 1 << 23;
 #[inline(always)]
 fn estate(ticket: Ticket) -> Option<&'static mut Estate> {
     // SAFETY: only the first launch writes the estate, and the run has no other thread then.
-    ESTATES.get_value_ptr_mut(ticket.run_slot(), &0).map(|estate| unsafe { &mut *estate })
+    ESTATES.get_value_ptr_mut(ticket.berth(), &0).map(|estate| unsafe { &mut *estate })
 }
 
 /// Notes what the calling process has. Returns how many mounts it found.
@@ -59,7 +57,8 @@ impl Step for Descriptors<'_> {
             vfsmount: Path::of_file(file).mount.0,
             inode: inode.0,
             number: inode.get(Field::InodeNumber),
-            mode: u64::from(file.get::<u32>(Field::FileMode)) & (FMODE_READ | FMODE_WRITE) | HELD,
+            mode: file.get::<u32>(Field::FileMode) & (FMODE_READ | FMODE_WRITE),
+            descriptor: index as u32,
         };
         let count = self.estate.inherited_count;
         self.estate.inherited[opaque(count) as usize % MAX_INHERITED] = inherited;
@@ -99,40 +98,64 @@ impl Step for Mounts<'_> {
     }
 }
 
-/// The access that an open or a change under this flag word needs.
-#[inline(always)]
-pub fn access_for(word: u32) -> u64 {
-    let reads = if word & flags::ACCESS_MODE == flags::WRONLY { 0 } else { FMODE_READ };
-    let writes = if word & (flags::ACCESS_MODE | flags::TRUNC) == 0 { 0 } else { FMODE_WRITE };
-    reads | writes
+/// How the run inherited an object: the access that it came with, and one more than a descriptor that held it.
+#[derive(Clone, Copy)]
+pub struct Inheritance(u64);
+
+impl Inheritance {
+    /// Through this mount, or through any if that is 0.
+    #[inline(always)]
+    pub fn of(run: Run, vfsmount: Raw, inode: Raw) -> Self {
+        Self(inheritance(run.ticket.0, vfsmount.0, inode.0))
+    }
+
+    /// 0 if the object was not inherited.
+    #[inline(always)]
+    pub fn descriptor_plus_one(self) -> u64 {
+        self.0 >> 32
+    }
+
+    #[inline(always)]
+    pub fn exists(self) -> bool {
+        self.0 != 0
+    }
+
+    /// Whether it came with the access that an open under this flag word needs.
+    #[inline(always)]
+    pub fn covers(self, word: u32) -> bool {
+        let reads = if word & flags::ACCESS_MODE == flags::WRONLY { 0 } else { FMODE_READ };
+        let writes = if word & flags::CHANGING == 0 { 0 } else { FMODE_WRITE };
+        (reads | writes) & !(self.0 as u32) == 0
+    }
 }
 
-/// The access with which the run inherited this inode through this mount, or through any if that is 0.
 #[unsafe(no_mangle)]
 #[inline(never)]
-pub extern "C" fn inherited_access(ticket: u64, vfsmount: u64, inode: u64) -> u64 {
+extern "C" fn inheritance(ticket: u64, vfsmount: u64, inode: u64) -> u64 {
     struct Search<'a> {
         estate: &'a Estate,
-        wanted: Inherited,
+        vfsmount: u64,
+        inode: u64,
+        number: u64,
+        found: u64,
     }
     impl Step for Search<'_> {
         #[inline(always)]
         fn step(&mut self, index: u64) -> bool {
-            let (held, wanted) =
-                (&self.estate.inherited[opaque(index) as usize % MAX_INHERITED], &mut self.wanted);
-            let same_mount = wanted.vfsmount == 0 || wanted.vfsmount == held.vfsmount;
-            if same_mount && held.inode == wanted.inode && held.number == wanted.number {
-                wanted.mode |= held.mode;
+            let held = &self.estate.inherited[opaque(index) as usize % MAX_INHERITED];
+            let same_mount = self.vfsmount == 0 || self.vfsmount == held.vfsmount;
+            if same_mount && held.inode == self.inode && held.number == self.number {
+                self.found =
+                    (u64::from(held.descriptor) + 1) << 32 | u64::from(self.found as u32 | held.mode);
             }
             true
         }
     }
     let Some(estate) = estate(Ticket(ticket)) else { return 0 };
-    let wanted =
-        Inherited { vfsmount, inode, number: Raw(inode).get(Field::InodeNumber), mode: unknown_zero() };
-    let mut search = Search { estate, wanted };
+    let number = Raw(inode).get(Field::InodeNumber);
+    let mut search = Search { estate, vfsmount, inode, number, found: unknown_zero() };
     search.repeat(estate.inherited_count);
-    search.wanted.mode
+    search.found
 }
 
 /// Decides an object that came without a mount: it needs `right` under every name that it has in the run.

@@ -80,14 +80,15 @@ impl Run {
     #[inline(always)]
     pub fn conclude(self, action: Action, flags: u32, object: &Object, outcome: Outcome) -> Answer {
         let outcome = if self.has(mode::REVOKED) { Outcome::Revoked } else { outcome };
-        if outcome.allows() && !self.has(mode::RECORD_ALLOWED) {
+        // `fstat` of a pipe or a terminal that the run already holds touches nothing that a policy speaks of.
+        let is_trivial = action.is_lookup() && matches!(outcome, Outcome::Inherited | Outcome::Nameless);
+        if is_trivial || (outcome.allows() && !self.has(mode::RECORD_ALLOWED)) {
             return PASS;
         }
-        let Some(reserved) = self.reserve::<DecisionRecord>() else { return REFUSE };
+        let Some(reserved) = self.reserve::<DecisionRecord>() else { return self.lose() };
         if !self.reader_remembers(object.place) {
             reserved.discard();
-            self.lost().fetch_add(1);
-            return REFUSE;
+            return self.lose();
         }
         // SAFETY: the record is ours until it is submitted, and the helpers take nothing.
         unsafe {
@@ -107,6 +108,12 @@ impl Run {
         -outcome.errno()
     }
 
+    #[inline(always)]
+    fn lose(self) -> Answer {
+        self.lost().fetch_add(1);
+        REFUSE
+    }
+
     /// Like [`Run::conclude`], without taking room for an object on the caller's stack.
     #[inline(always)]
     pub fn conclude_at(self, action: Action, flags: u32, place: Place, outcome: Outcome) -> Answer {
@@ -122,14 +129,10 @@ impl Run {
 
     #[inline(always)]
     pub fn reserve<T>(self) -> Option<Reserved<T>> {
-        let ring: *const _ = RINGS.get(self.ticket.run_slot())?;
+        let ring: *const _ = RINGS.get(self.ticket.berth())?;
         // SAFETY: the pointer came from a map of rings.
         let record = unsafe { bpf_ringbuf_reserve(ring as *mut c_void, size_of::<T>() as u64, 0) };
-        if record.is_null() {
-            self.lost().fetch_add(1);
-            return None;
-        }
-        Some(Reserved(record.cast()))
+        (!record.is_null()).then_some(Reserved(record.cast()))
     }
 }
 

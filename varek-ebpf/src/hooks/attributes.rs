@@ -11,8 +11,8 @@ use varek_common::{Action, flags};
 
 use super::links;
 use crate::cache::Place;
-use crate::estate::{inherited_access, under_every_name};
-use crate::kernel::{Kernel, Typed, credentials_overridden};
+use crate::estate::{Inheritance, under_every_name};
+use crate::kernel::{Kernel, Raw, Typed, credentials_overridden};
 use crate::machine::load_word;
 use crate::maps::dentry_argument;
 use crate::run::{Answer, PASS, Run, confine};
@@ -75,10 +75,7 @@ fn decide(run: Run, action: Action, dentry: Typed) -> Answer {
     let (mut outcome, place) = under_every_name(run, dentry.raw(), right);
     if place == Place::NONE && is_nameless(dentry) {
         outcome = Outcome::Nameless;
-    } else if action.is_lookup()
-        && !outcome.allows()
-        && inherited_access(run.ticket.0, 0, inode.address()) != 0
-    {
+    } else if action.is_lookup() && !outcome.allows() && Inheritance::of(run, Raw(0), inode.raw()).exists() {
         outcome = Outcome::Inherited;
     } else if !action.is_lookup() && outcome.allows() && links::are_foreign(run, inode) {
         outcome = Outcome::ForeignLinks;

@@ -11,7 +11,7 @@ use varek_common::{Action, flags};
 
 use super::{links, pointer};
 use crate::climb::Failure;
-use crate::estate::{access_for, inherited_access};
+use crate::estate::Inheritance;
 use crate::kernel::{Kernel, Path, Raw, Typed, credentials_overridden, holds_nameless, is_private_clone};
 use crate::object::{Object, folder};
 use crate::run::{Answer, PASS, Run, confine};
@@ -105,7 +105,7 @@ pub fn decide(run: Run, action: Action, word: u32, path: Path<Typed>) -> Answer 
             if !object.entry(run, word).has(if action.is_lookup() { Rights::LOOKUP } else { WORD_ALLOWED }) {
                 Outcome::NotSatisfied
             } else if action.changes_inode()
-                && word & flags::WRITING != 0
+                && word & flags::CHANGING != 0
                 && links::are_foreign(run, path.inode())
             {
                 Outcome::ForeignLinks
@@ -113,30 +113,27 @@ pub fn decide(run: Run, action: Action, word: u32, path: Path<Typed>) -> Answer 
                 Outcome::Satisfied
             }
         }
-        Err(Failure::Foreign) => without_path(run, action, word, path.mount.raw(), path.inode().raw()),
+        Err(Failure::Foreign) => {
+            let held = Inheritance::of(run, path.mount.raw(), path.inode().raw());
+            object.name[0] = held.descriptor_plus_one();
+            without_path(action, word, path.mount.raw(), held)
+        }
         Err(failure) => failure.outcome(),
     };
-    // `fstat` of a pipe or a terminal that the run already holds touches nothing that a policy speaks of.
-    if action.is_lookup()
-        && matches!(outcome, Outcome::Inherited | Outcome::Nameless)
-        && !run.has(mode::REVOKED)
-    {
-        return PASS;
-    }
     run.conclude(action, word, &object, outcome)
 }
 
 #[inline(always)]
-fn without_path(run: Run, action: Action, word: u32, mount: Raw, inode: Raw) -> Outcome {
-    let held = inherited_access(run.ticket.0, mount.0, inode.0);
+fn without_path(action: Action, word: u32, mount: Raw, held: Inheritance) -> Outcome {
     let covered = match action {
-        _ if action.is_lookup() => held != 0,
-        Action::Open | Action::Truncate => access_for(word) & !held == 0,
+        _ if action.is_lookup() => held.exists(),
+        Action::Open | Action::Truncate => held.covers(word),
         _ => false,
     };
     if covered {
         Outcome::Inherited
-    } else if holds_nameless(mount) && (held == 0 || action != Action::Open) {
+    } else if holds_nameless(mount) && (!held.exists() || action != Action::Open) {
+        // The other end of an inherited pipe is not the run's to open.
         Outcome::Nameless
     } else {
         Outcome::Unresolved

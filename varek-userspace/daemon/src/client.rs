@@ -10,9 +10,10 @@ use nix::unistd::geteuid;
 use varek_common::run::Ticket;
 use varek_policy::Limits;
 
+use crate::cgroup::{Cgroup, Runs, without_cgroup};
 use crate::error::{Doing, Error};
 use crate::protocol::{Channel, Envelope, Offer, Reply, Request, TableKey, VERSION};
-use crate::{Home, Report};
+use crate::{Backend, Home, Report};
 
 /// Covers waiting behind other runs' tables on a busy host.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -51,6 +52,37 @@ pub struct Opened {
     pub freezer_and_ring: Option<(File, OwnedFd)>,
 }
 
+/// A run's hold on its cgroup and its place with the daemon. If it is only dropped, the daemon clears up when this
+/// process ends.
+pub struct Lease {
+    client: Client,
+    is_on_bpf: bool,
+    /// A cgroup made without a daemon.
+    own: Option<(Runs, Cgroup)>,
+}
+
+impl Lease {
+    /// Returns how many calls were refused because the ring was full. On `bpf`, root restarts a dead daemon for this,
+    /// so that the run's cgroup and maps are cleared away.
+    pub fn end(self) -> Result<u64, Error> {
+        if self.is_on_bpf {
+            return number(self.client.call_or_start(Request::Close, None, &[])?);
+        }
+        let _ = self.client.call(&envelope(Request::Close), None, &[], REPORT_PATIENCE);
+        Ok(0)
+    }
+}
+
+impl Drop for Lease {
+    /// With no daemon, runs clear up after those that were killed.
+    fn drop(&mut self) {
+        if let Some((runs, cgroup)) = &self.own {
+            let _ = cgroup.destroy();
+            runs.sweep();
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Client {
     home: Home,
@@ -75,18 +107,45 @@ impl Client {
         self.call(&envelope(Request::Status), None, &[], PATIENCE).map(drop)
     }
 
-    /// With a table the run is on `bpf`. Without one, it fails with [`Error::NoDaemon`] if none is running.
-    pub fn open(&self, table: Option<&TableSource>, mode: u64, limits: &Limits) -> Result<Opened, Error> {
+    /// Begins this process's run: on `bpf` if it has a table. A run without one needs no daemon.
+    pub fn open(
+        &self,
+        table: Option<&TableSource>,
+        mode: u64,
+        limits: &Limits,
+    ) -> Result<(Opened, Lease), Error> {
         let request = Request::Open { table: table.map(TableSource::offer), mode, limits: limits.clone() };
         let answer = match table {
             Some(_) => self.call_or_start(request, table, &[]),
             None => self.call(&envelope(request), None, &[], PATIENCE),
         };
-        let (Reply::Opened { ticket, limits }, descriptors) = answer? else { return Err(unexpected()) };
+        let (ticket, limits, descriptors) = match answer {
+            Ok((Reply::Opened { ticket, limits }, descriptors)) => (Ticket(ticket), limits, descriptors),
+            Ok(_) => return Err(unexpected()),
+            Err(Error::NoDaemon) if table.is_none() => return self.open_alone(limits),
+            Err(error) => return Err(error),
+        };
         let mut descriptors = descriptors.into_iter();
         let cgroup = descriptors.next();
         let freezer_and_ring = descriptors.next().map(File::from).zip(descriptors.next());
-        Ok(Opened { ticket: Ticket(ticket), limits, cgroup, freezer_and_ring })
+        let lease = Lease { client: self.clone(), is_on_bpf: table.is_some(), own: None };
+        Ok((Opened { ticket, limits, cgroup, freezer_and_ring }, lease))
+    }
+
+    /// Root makes the run's cgroup itself, where one would enforce anything.
+    fn open_alone(&self, stated: &Limits) -> Result<(Opened, Lease), Error> {
+        let mut lease = Lease { client: self.clone(), is_on_bpf: false, own: None };
+        let is_useful = geteuid().is_root() && Runs::host_has_controllers();
+        let (limits, cgroup) = match is_useful.then(|| Runs::open(&self.home, Backend::Notify).ok()).flatten()
+        {
+            Some(runs) => {
+                let cgroup = runs.create(std::process::id() as i32)?;
+                let (runs, cgroup) = lease.own.insert((runs, cgroup));
+                (runs.limit(cgroup, stated)?, Some(cgroup.folder()?.into()))
+            }
+            None => (without_cgroup(stated)?, None),
+        };
+        Ok((Opened { ticket: Ticket(0), limits, cgroup, freezer_and_ring: None }, lease))
     }
 
     pub fn adopt(&self, agent: i32) -> Result<(), Error> {
@@ -112,15 +171,6 @@ impl Client {
 
     pub fn report(&self, report: &Report) -> Result<(), Error> {
         self.call(&envelope(Request::Report(report.clone())), None, &[], REPORT_PATIENCE).map(drop)
-    }
-
-    /// Returns how many calls were refused because the ring was full. On `bpf`, root restarts a dead daemon for this,
-    /// so that the run's cgroup and maps are cleared away.
-    pub fn close(&self, is_on_bpf: bool) -> Result<u64, Error> {
-        number(match is_on_bpf {
-            true => self.call_or_start(Request::Close, None, &[])?,
-            false => self.call(&envelope(Request::Close), None, &[], REPORT_PATIENCE)?,
-        })
     }
 
     fn call_or_wait(&self, request: Request, table: Option<&TableSource>, files: &[BorrowedFd]) -> Answer {

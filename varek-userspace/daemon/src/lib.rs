@@ -2,22 +2,25 @@
 //!
 //! It keeps nothing that it cannot find again in its pins and cgroups, so it can be restarted under live runs.
 
+mod berths;
 mod btf;
 pub mod cgroup;
 mod client;
 mod error;
 mod home;
 mod http;
+mod kernel;
 mod metrics;
 mod programs;
 mod protocol;
 mod registry;
 mod server;
+mod shelf;
 mod slots;
 mod tables;
 
 pub use btf::{Offset, offsets};
-pub use client::{Client, Opened, TableSource, start_notice};
+pub use client::{Client, Lease, Opened, TableSource, start_notice};
 pub use error::Error;
 pub use home::Home;
 pub use metrics::{LATENCY_BOUNDS_US, Report, VerdictCount};

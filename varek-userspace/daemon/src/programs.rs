@@ -58,7 +58,6 @@ impl Programs {
     /// Takes over the pinned programs if they are this build's. Otherwise attaches this build's, then drops the old.
     pub fn attach(home: &Home, runs: &Runs, object: &[u8]) -> Result<Self, Error> {
         let mut attached = Self { pins: home.pins(), programs: Vec::new() };
-        attached.make_folders()?;
         let build = format!("{}-{}", &crate::digest(object)[..12], runs.id());
         let complete = attached.pins.join(format!("complete-{build}"));
         if !complete.exists() {
@@ -96,19 +95,23 @@ impl Programs {
         let _ = fs::remove_dir_all(home.pins());
     }
 
-    fn make_folders(&self) -> Result<(), Error> {
+    /// Makes the folders for pins, and returns the one for maps.
+    pub fn prepare_pins(home: &Home) -> Result<PathBuf, Error> {
         if statfs(BPF_FS).doing(format_args!("examine {BPF_FS}"))?.filesystem_type() != BPF_FS_MAGIC {
             mount(Some("bpf"), BPF_FS, Some("bpf"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some("mode=700"))
                 .doing(format_args!("mount {BPF_FS}"))?;
         }
-        if self.pins.join("maps").exists() && !self.pins.join(LAYOUT).exists() {
-            let pins = self.pins.display();
-            return Err(Error::NoBpf(format!("{pins} is another version's; end its runs, then remove it")));
+        let pins = home.pins();
+        if pins.join("maps").exists() && !pins.join(LAYOUT).exists() {
+            return Err(Error::NoBpf(format!(
+                "{} is another version's; end its runs, then remove it",
+                pins.display()
+            )));
         }
         for folder in [LAYOUT, "maps", "links", "programs"] {
-            private_folder(&self.pins.join(folder)).doing(format_args!("create {}", self.pins.display()))?;
+            private_folder(&pins.join(folder)).doing(format_args!("create {}", pins.display()))?;
         }
-        Ok(())
+        Ok(pins.join("maps"))
     }
 
     fn load(&self, runs: &Runs, object: &[u8], build: &str) -> Result<(), Error> {

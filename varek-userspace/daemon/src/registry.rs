@@ -1,51 +1,35 @@
-//! The live runs, and what is undone when each ends.
+//! The live runs of both backends, and the watch on their wardens.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use varek_common::run::{RUN_SLOTS, slot_of};
+use nix::unistd::Pid;
+use varek_common::run::RUN_SLOTS;
 use varek_policy::Limits;
-use varek_sys::bpf::watch_process;
+use varek_sys::process::pidfd_open;
 
 use crate::cgroup::{Cgroup, Runs, without_cgroup};
 use crate::error::{Doing, Error};
-use crate::programs::Programs;
-use crate::slots::Slots;
-use crate::tables::Tables;
+use crate::kernel::{self, Kernel};
 use crate::{Backend, Home, lock};
 
 /// A quarter of the slots stay free, so that a new cgroup soon finds one.
 const MAX_RUNS: usize = RUN_SLOTS / 4 * 3;
 const MAX_RUNS_PER_USER: usize = MAX_RUNS / 2;
 
-/// What the `bpf` backend needs.
-pub struct Kernel {
-    pub programs: Programs,
-    pub slots: Slots,
-    pub tables: Tables,
-    cgroups: Runs,
-    taken: Mutex<HashSet<u32>>,
-}
-
 pub struct Run {
     pub warden: i32,
+    pub backend: Backend,
+    /// Always there on `bpf`.
     pub cgroup: Option<Cgroup>,
-    /// The slot of its table, on `bpf`.
-    pub table: Option<AtomicU32>,
     owner: u32,
-    pidfd: OwnedFd,
-}
-
-impl Run {
-    pub fn backend(&self) -> Backend {
-        if self.table.is_some() { Backend::Bpf } else { Backend::Notify }
-    }
 }
 
 /// What a warden is given for its run.
+#[derive(Default)]
 pub struct Admission {
     pub ticket: u64,
     pub limits: Limits,
@@ -57,35 +41,30 @@ pub struct Registry {
     pub kernel: Result<Kernel, String>,
     notify_cgroups: Option<Runs>,
     home: Home,
-    runs: Mutex<HashMap<i32, Arc<Run>>>,
+    /// By warden, each with a pidfd that is in the epoll set for as long as it is open.
+    runs: Mutex<HashMap<i32, (Arc<Run>, OwnedFd)>>,
     wardens: Epoll,
 }
 
 impl Registry {
     /// Loads or takes over the programs, resumes watching the runs that live, and clears away the dead.
     pub fn recover(home: &Home, object: &[u8]) -> Result<Self, Error> {
-        let mut survivors = Vec::new();
-        let kernel = Kernel::recover(home, object, &mut survivors).map_err(|error| match error {
-            Error::NoBpf(why) => why,
-            other => other.to_string(),
-        });
+        let (kernel, on_bpf) = match Kernel::recover(home, object) {
+            Ok((kernel, survivors)) => (Ok(kernel), survivors),
+            Err(Error::NoBpf(why)) => (Err(why), Vec::new()),
+            Err(other) => (Err(other.to_string()), Vec::new()),
+        };
+        // Without them, a stated limit is refused when a run asks for it.
         let notify_cgroups =
-            Runs::host_has_controllers().then(|| Runs::open(home, Backend::Notify)).transpose()?;
-        survivors.extend(
-            notify_cgroups.iter().flat_map(Runs::sweep).map(|(cgroup, warden)| (cgroup, warden, None)),
-        );
+            Runs::host_has_controllers().then(|| Runs::open(home, Backend::Notify).ok()).flatten();
+        let on_notify = notify_cgroups.iter().flat_map(Runs::sweep).collect();
         let wardens = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).doing("create an epoll set")?;
         let registry = Self { kernel, notify_cgroups, home: home.clone(), runs: Mutex::default(), wardens };
-        for (cgroup, warden, table) in survivors {
-            use std::os::unix::fs::MetadataExt;
-            let owner = std::fs::metadata(format!("/proc/{warden}")).map_or(0, |process| process.uid());
-            match watch_process(warden) {
-                Ok(pidfd) => {
-                    let run =
-                        Run { warden, cgroup: Some(cgroup), table: table.map(AtomicU32::new), owner, pidfd };
-                    registry.enter(run)?;
-                }
-                Err(_) => registry.undo(Some(&cgroup), table)?,
+        for (backend, survivors) in [(Backend::Bpf, on_bpf), (Backend::Notify, on_notify)] {
+            for (cgroup, warden) in survivors {
+                let owner = std::fs::metadata(format!("/proc/{warden}")).map_or(0, |process| process.uid());
+                let run = Arc::new(Run { warden, backend, cgroup: Some(cgroup), owner });
+                registry.enter(&run).or_else(|_| registry.clear_away(&run))?;
             }
         }
         Ok(registry)
@@ -96,97 +75,81 @@ impl Registry {
     }
 
     pub fn run_of(&self, warden: i32) -> Result<Arc<Run>, Error> {
-        lock(&self.runs).get(&warden).cloned().ok_or_else(|| Error::Refused("this process has no run".into()))
+        let run = lock(&self.runs).get(&warden).map(|(run, _)| run.clone());
+        run.ok_or_else(|| Error::Refused("this process has no run".into()))
     }
 
     pub fn count(&self, backend: Backend) -> usize {
-        lock(&self.runs).values().filter(|run| run.backend() == backend).count()
+        lock(&self.runs).values().filter(|(run, _)| run.backend == backend).count()
     }
 
     /// Whether no run is live or still being cleared away.
     pub fn is_idle(&self) -> bool {
-        lock(&self.runs).is_empty() && self.kernel.iter().all(|kernel| lock(&kernel.taken).is_empty())
+        lock(&self.runs).is_empty() && self.kernel.iter().all(Kernel::is_idle)
     }
 
-    /// Begins a run. It takes over the hold on `table`, and gives it up if it fails.
+    /// Begins a run; on `bpf` if given the slot of a table that the caller has acquired, and a mode.
     pub fn open(
         &self,
         warden: i32,
         owner: u32,
         table: Option<(u32, u64)>,
-        limits: &Limits,
-    ) -> Result<Admission, Error> {
-        let mut cgroup = None;
-        let mut admit = || {
-            self.check_room(warden, owner)?;
-            let pidfd = watch_process(warden).doing("watch the run's warden")?;
-            let admission = self.furnish(&mut cgroup, warden, table, limits)?;
-            let table = table.map(|(slot, _)| AtomicU32::new(slot));
-            self.enter(Run { warden, cgroup: cgroup.take(), table, owner, pidfd })?;
-            Ok(admission)
-        };
-        admit().or_else(|error| self.undo(cgroup.as_ref(), table.map(|(slot, _)| slot)).and(Err(error)))
-    }
-
-    fn check_room(&self, warden: i32, owner: u32) -> Result<(), Error> {
-        let runs = lock(&self.runs);
-        let refusal = if runs.contains_key(&warden) {
-            "this process already has a run".to_owned()
-        } else if runs.len() >= MAX_RUNS {
-            format!("this host already has {MAX_RUNS} runs")
-        } else if owner != 0 && runs.values().filter(|run| run.owner == owner).count() >= MAX_RUNS_PER_USER {
-            format!("you already have {MAX_RUNS_PER_USER} runs on this host")
-        } else {
-            return Ok(());
-        };
-        Err(Error::Refused(refusal))
-    }
-
-    fn furnish(
-        &self,
-        made: &mut Option<Cgroup>,
-        warden: i32,
-        table: Option<(u32, u64)>,
         stated: &Limits,
     ) -> Result<Admission, Error> {
-        let (cgroups, cgroup) = match (table, &self.notify_cgroups) {
-            (Some(_), _) => {
-                self.kernel().and_then(|kernel| Ok((&kernel.cgroups, kernel.create_cgroup(warden)?)))?
+        let mut admission = Admission::default();
+        let (backend, cgroups, cgroup, ring) = match table {
+            Some((table, mode)) => {
+                let kernel = self.kernel()?;
+                let (cgroup, ticket, ring) = kernel.admit(warden, table, mode)?;
+                admission.ticket = ticket.0;
+                (Backend::Bpf, Some(&kernel.cgroups), Some(cgroup), Some(ring))
             }
-            (None, Some(cgroups)) => (cgroups, cgroups.create(warden)?),
-            (None, None) => {
-                let limits = without_cgroup(stated)?;
-                return Ok(Admission { ticket: 0, limits, descriptors: Vec::new() });
+            None => {
+                let cgroups = self.notify_cgroups.as_ref();
+                (Backend::Notify, cgroups, cgroups.map(|cgroups| cgroups.create(warden)).transpose()?, None)
             }
         };
-        let cgroup = made.insert(cgroup);
-        let limits = cgroups.limit(cgroup, stated)?;
-        let mut admission = Admission { ticket: 0, limits, descriptors: vec![cgroup.folder()?.into()] };
-        if let Some((table, mode)) = table {
-            let (ticket, ring) = self.kernel()?.slots.fill(cgroup.id(), table, mode)?;
-            admission.ticket = ticket.0;
-            admission.descriptors.extend([cgroup.open("cgroup.freeze")?.into(), ring]);
-        }
-        Ok(admission)
+        let run = Arc::new(Run { warden, backend, cgroup, owner });
+        let furnish = || {
+            let Some((cgroups, cgroup)) = cgroups.zip(run.cgroup.as_ref()) else {
+                return Ok(Admission { limits: without_cgroup(stated)?, ..admission });
+            };
+            admission.limits = cgroups.limit(cgroup, stated)?;
+            admission.descriptors.push(cgroup.folder()?.into());
+            if let Some(ring) = ring {
+                admission.descriptors.extend([cgroup.open("cgroup.freeze")?.into(), ring.into()]);
+            }
+            Ok(admission)
+        };
+        let admitted = { furnish }().and_then(|admission| self.enter(&run).and(Ok(admission)));
+        admitted.or_else(|error| self.clear_away(&run).and(Err(error)))
     }
 
-    fn enter(&self, run: Run) -> Result<(), Error> {
-        let (mut runs, run) = (lock(&self.runs), Arc::new(run));
-        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, run.warden as u64);
-        self.wardens.add(run.pidfd.as_fd(), event).doing("watch the run's warden")?;
-        // Two requests from one process can both get past `check_room`.
-        if let Some(earlier) = runs.insert(run.warden, run) {
-            drop(runs);
-            self.clear_away(&earlier)?;
+    /// A `notify` run that this daemon has not met: it began under an earlier one, or under none.
+    pub fn meet(&self, warden: i32, owner: u32) {
+        let _ = self.enter(&Arc::new(Run { warden, backend: Backend::Notify, cgroup: None, owner }));
+    }
+
+    fn enter(&self, run: &Arc<Run>) -> Result<(), Error> {
+        let mut runs = lock(&self.runs);
+        let owned = || runs.values().filter(|(other, _)| other.owner == run.owner).count();
+        if runs.contains_key(&run.warden) {
+            return Err(Error::Refused("this process already has a run".into()));
+        } else if runs.len() >= MAX_RUNS {
+            return Err(Error::Refused(format!("this host already has {MAX_RUNS} runs")));
+        } else if run.owner != 0 && owned() >= MAX_RUNS_PER_USER {
+            return Err(Error::Refused(format!("you already have {MAX_RUNS_PER_USER} runs on this host")));
         }
+        let pidfd = pidfd_open(Pid::from_raw(run.warden)).doing("watch the run's warden")?;
+        let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, run.warden as u64);
+        self.wardens.add(pidfd.as_fd(), event).doing("watch the run's warden")?;
+        runs.insert(run.warden, (run.clone(), pidfd));
         Ok(())
     }
 
     /// Takes a run off the list. [`Registry::clear_away`] must follow.
     pub fn take(&self, warden: i32) -> Option<Arc<Run>> {
-        let run = lock(&self.runs).remove(&warden)?;
-        let _ = self.wardens.delete(run.pidfd.as_fd());
-        Some(run)
+        lock(&self.runs).remove(&warden).map(|(run, _)| run)
     }
 
     /// Takes off the runs whose wardens die within the timeout.
@@ -197,78 +160,20 @@ impl Registry {
     }
 
     pub fn take_all(&self) -> Vec<Arc<Run>> {
-        lock(&self.runs).drain().map(|(_, run)| run).collect()
+        lock(&self.runs).drain().map(|(_, (run, _))| run).collect()
     }
 
-    /// Slow: it waits for the run's processes to die, and for RCU.
     pub fn clear_away(&self, run: &Run) -> Result<(), Error> {
-        self.undo(run.cgroup.as_ref(), run.table.as_ref().map(|slot| slot.load(SeqCst)))
-    }
-
-    fn undo(&self, cgroup: Option<&Cgroup>, table: Option<u32>) -> Result<(), Error> {
-        let Some(table) = table else { return cgroup.map_or(Ok(()), Cgroup::destroy) };
-        let kernel = self.kernel()?;
-        if let Some(cgroup) = cgroup {
-            let slot = slot_of(cgroup.id());
-            kernel.slots.close(slot);
-            cgroup.destroy()?;
-            kernel.slots.empty(slot)?;
-            lock(&kernel.taken).remove(&slot);
+        match (&run.cgroup, run.backend) {
+            (Some(cgroup), Backend::Bpf) => self.kernel()?.evict(cgroup),
+            (Some(cgroup), Backend::Notify) => cgroup.destroy(),
+            (None, _) => Ok(()),
         }
-        kernel.tables.release(table)
     }
 
     /// Detaches the hooks and removes the cgroups, unless a run might still depend on them.
     pub fn leave_host(&self) {
-        if let Ok(kernel) = &self.kernel
-            && kernel.cgroups.is_empty()
-        {
-            Programs::unpin(&self.home);
-            kernel.cgroups.remove();
-        }
+        self.kernel.iter().for_each(|it| kernel::leave_host(&self.home, &it.cgroups));
         self.notify_cgroups.iter().for_each(Runs::remove);
-    }
-}
-
-impl Kernel {
-    fn recover(
-        home: &Home,
-        object: &[u8],
-        survivors: &mut Vec<(Cgroup, i32, Option<u32>)>,
-    ) -> Result<Self, Error> {
-        Programs::try_kernel()?;
-        let cgroups = Runs::open(home, Backend::Bpf)?;
-        let programs = Programs::attach(home, &cgroups, object).inspect_err(|_| {
-            if cgroups.is_empty() {
-                Programs::unpin(home);
-                cgroups.remove();
-            }
-        })?;
-        let slots = Slots::new(&programs)?;
-        let (mut ids, mut in_use) = (Vec::new(), Vec::new());
-        for (cgroup, warden) in cgroups.sweep() {
-            let Some(table) = slots.table_of(cgroup.id()) else {
-                cgroup.destroy()?;
-                continue;
-            };
-            ids.push(cgroup.id());
-            in_use.push(table);
-            survivors.push((cgroup, warden, Some(table)));
-        }
-        slots.keep_only(&ids)?;
-        let taken = Mutex::new(ids.into_iter().map(slot_of).collect());
-        Ok(Self { tables: Tables::new(&programs, &in_use)?, programs, slots, cgroups, taken })
-    }
-
-    /// Makes cgroups until one's id gives a free slot.
-    fn create_cgroup(&self, warden: i32) -> Result<Cgroup, Error> {
-        for _ in 0..1000 {
-            let cgroup = self.cgroups.create(warden)?;
-            if lock(&self.taken).insert(slot_of(cgroup.id())) {
-                return Ok(cgroup);
-            }
-            cgroup.destroy()?;
-        }
-        Err(Error::Refused("this host has no free slot for a run".into()))
     }
 }

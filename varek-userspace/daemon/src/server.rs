@@ -8,7 +8,6 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, RwLock};
 use std::time::{Duration, Instant};
 
@@ -251,11 +250,12 @@ impl Call {
             }
             Request::Report(report) => {
                 shared.metrics.add(&report)?;
+                registry.meet(self.pid, self.uid);
                 Reply::Done
             }
             Request::Close => {
                 let Some(run) = registry.take(self.pid) else { return Ok((Reply::Number(0), Vec::new())) };
-                let on_bpf = registry.kernel.as_ref().ok().filter(|_| run.backend() == Backend::Bpf);
+                let on_bpf = registry.kernel.as_ref().ok().filter(|_| run.backend == Backend::Bpf);
                 let lost =
                     on_bpf.zip(run.cgroup.as_ref()).map_or(0, |(kernel, it)| kernel.slots.lost(it.id()));
                 shared.metrics.lost.inc_by(lost);
@@ -274,21 +274,23 @@ impl Call {
         if let Request::Adopt { agent } = request {
             return cgroup.adopt(agent, run.warden).map(|()| Reply::Done);
         }
-        let table = run.table.as_ref().ok_or_else(|| refused("this run is not on `bpf`"))?;
+        if run.backend != Backend::Bpf {
+            return Err(refused("this run is not on `bpf`"));
+        }
         let shared = self.shared.clone();
         let kernel = shared.registry.kernel()?;
         match request {
             Request::Grant { thread, inodes } => kernel.slots.grant(cgroup.id(), thread, &inodes)?,
-            Request::Revoke => kernel.slots.revoke(cgroup.id()),
+            Request::Revoke => {
+                kernel.slots.revoke(cgroup.id());
+                kernel.tables.await_hooks()?;
+            }
             Request::LinksMade => {
                 let file = file.ok_or_else(|| refused("no file came with the request"))?;
                 return Ok(Reply::Number(kernel.slots.links_made(cgroup.id(), file.as_fd())));
             }
             Request::Reload { table: offer } => {
-                let new = self.acquire(&offer)?;
-                let ticket = kernel.slots.switch_table(cgroup.id(), new);
-                kernel.tables.release(table.swap(new, SeqCst))?;
-                return Ok(Reply::Number(ticket.0));
+                return Ok(Reply::Number(kernel.switch_table(cgroup, self.acquire(&offer)?)?.0));
             }
             _ => return Err(refused("the request is out of place")),
         }

@@ -1,4 +1,4 @@
-//! What the daemon needs to hand out maps, watch their owners and try its hooks.
+//! What the daemon needs to hand out maps, try its hooks and stay out of the way.
 
 use std::fs::File;
 use std::io::{self, IoSliceMut, Write};
@@ -6,7 +6,6 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 
-use nix::errno::Errno;
 use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
 
 /// The most descriptors that one message can carry, so that none is ever installed unseen.
@@ -28,14 +27,6 @@ pub fn receive_with_descriptors(socket: BorrowedFd, buffer: &mut [u8]) -> io::Re
     Ok((message.bytes, descriptors))
 }
 
-/// A descriptor that becomes readable when the process ends.
-pub fn watch_process(pid: i32) -> io::Result<OwnedFd> {
-    // SAFETY: both arguments are integers, so the kernel touches none of our memory.
-    let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
-    // SAFETY: the kernel has just made this descriptor, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
-}
-
 /// Spawns a command that first joins the cgroup whose `cgroup.procs` is given.
 pub fn launch_in_cgroup(mut command: Command, procs: File) -> io::Result<Child> {
     // SAFETY: the closure only calls `write`, which is safe between `fork` and `exec`.
@@ -54,4 +45,10 @@ pub fn close_inherited() {
             }
         }
     }
+}
+
+/// Lets the calling thread run ahead of every ordinary one, if the process may ask for that.
+pub fn hurry_this_thread() {
+    // SAFETY: the arguments are integers. On Linux, this sets the priority of one thread.
+    unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) };
 }

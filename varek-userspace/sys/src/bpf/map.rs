@@ -12,12 +12,18 @@ const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP_ELEM: u32 = 1;
 const MAP_UPDATE_ELEM: u32 = 2;
 const MAP_DELETE_ELEM: u32 = 3;
+const OBJ_PIN: u32 = 6;
 const OBJ_GET: u32 = 7;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const MAP_FREEZE: u32 = 22;
 
 #[derive(Clone, Copy)]
-pub enum MapKind {
+pub enum MapKind<'a> {
+    /// An array whose values are maps like this one.
+    OfMaps {
+        like: &'a Map,
+        entries: usize,
+    },
     Array {
         value_size: usize,
         entries: usize,
@@ -54,14 +60,18 @@ unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<RawFd> {
 impl Map {
     pub fn create(kind: MapKind) -> io::Result<Self> {
         const ARRAY: usize = 2;
+        const ARRAY_OF_MAPS: usize = 12;
         const RINGBUF: usize = 27;
         const RDONLY_PROG_INNER_MAP: usize = 1 << 7 | 1 << 12;
         let attributes = match kind {
-            MapKind::Array { value_size, entries } => [ARRAY, 4, value_size, entries, 0],
+            MapKind::Array { value_size, entries } => [ARRAY, 4, value_size, entries, 0, 0],
             MapKind::ReadOnlyArray { value_size, entries } => {
-                [ARRAY, 4, value_size, entries, RDONLY_PROG_INNER_MAP]
+                [ARRAY, 4, value_size, entries, RDONLY_PROG_INNER_MAP, 0]
             }
-            MapKind::Ring { bytes } => [RINGBUF, 0, 0, bytes, 0],
+            MapKind::Ring { bytes } => [RINGBUF, 0, 0, bytes, 0, 0],
+            MapKind::OfMaps { like, entries } => {
+                [ARRAY_OF_MAPS, 4, 4, entries, 0, like.fd.as_raw_fd() as usize]
+            }
         };
         // SAFETY: the attributes hold no address, and the result is a new descriptor that nothing else owns.
         Self::new(unsafe {
@@ -73,6 +83,12 @@ impl Map {
         let path = CString::new(path.as_os_str().as_bytes())?;
         // SAFETY: the path outlives the call, and the result is a new descriptor that nothing else owns.
         Self::new(unsafe { OwnedFd::from_raw_fd(bpf(OBJ_GET, &mut [path.as_ptr() as u64, 0])?) })
+    }
+
+    pub fn pin(&self, path: &Path) -> io::Result<()> {
+        let path = CString::new(path.as_os_str().as_bytes())?;
+        // SAFETY: the path outlives the call.
+        unsafe { bpf(OBJ_PIN, &mut [path.as_ptr() as u64, self.fd.as_raw_fd() as u64]) }.map(drop)
     }
 
     pub fn new(fd: OwnedFd) -> io::Result<Self> {
@@ -114,7 +130,7 @@ impl Map {
         unsafe { self.on_element(MAP_LOOKUP_ELEM, key, value.as_mut_ptr()) }
     }
 
-    /// In a map of maps the new value shows at once, but the call returns only after an RCU grace period.
+    /// In a map of maps, this returns only after an RCU grace period.
     pub fn write(&self, key: &impl Pod, value: &[u8]) -> io::Result<()> {
         self.check_value(value)?;
         // SAFETY: `value` has the map's value size, and this command only reads it.
@@ -152,6 +168,12 @@ impl Map {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
             Err(error) => Err(error),
         }
+    }
+}
+
+impl From<Map> for OwnedFd {
+    fn from(map: Map) -> Self {
+        map.fd
     }
 }
 

@@ -7,7 +7,7 @@ mod map;
 mod mapping;
 mod ring;
 
-pub use handles::{close_inherited, launch_in_cgroup, receive_with_descriptors, watch_process};
+pub use handles::{close_inherited, hurry_this_thread, launch_in_cgroup, receive_with_descriptors};
 pub use map::{Map, MapKind};
 pub use mapping::SharedWords;
-pub use ring::Ring;
+pub use ring::{Gauge, Ring};

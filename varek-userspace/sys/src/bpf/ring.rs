@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use nix::sys::mman::ProtFlags;
@@ -15,13 +16,30 @@ const BUSY: u32 = 1 << 31;
 const DISCARDED: u32 = 1 << 30;
 
 pub struct Ring {
+    gauge: Gauge,
+    position: u64,
+}
+
+/// Tells any thread how full a ring is. It becomes readable when a program wakes the reader.
+#[derive(Clone)]
+pub struct Gauge(Arc<Shared>);
+
+struct Shared {
     map: Map,
     /// One page, which starts with the reader's position.
     consumer: Mapping,
     /// A page that starts with the writers' position, then the data twice over, so that no record wraps.
     producer: Mapping,
     page: usize,
-    position: u64,
+}
+
+impl Gauge {
+    /// The share of the ring that is written or reserved, and not yet read.
+    pub fn fill(&self) -> f64 {
+        let read = position_in(&self.0.consumer).load(Ordering::Acquire);
+        let written = position_in(&self.0.producer).load(Ordering::Acquire);
+        written.wrapping_sub(read) as f64 / self.0.map.entries() as f64
+    }
 }
 
 impl Ring {
@@ -32,20 +50,25 @@ impl Ring {
         let consumer = Mapping::new(&map, 0, page, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
         let producer = Mapping::new(&map, page, page + 2 * map.entries(), ProtFlags::PROT_READ)?;
         let position = position_in(&consumer).load(Ordering::Relaxed);
-        Ok(Self { map, consumer, producer, page, position })
+        Ok(Self { gauge: Gauge(Arc::new(Shared { map, consumer, producer, page })), position })
     }
 
-    /// How many bytes are written or reserved, and not yet read.
-    pub fn backlog(&self) -> usize {
-        position_in(&self.producer).load(Ordering::Acquire).wrapping_sub(self.position) as usize
+    pub fn gauge(&self) -> Gauge {
+        self.gauge.clone()
+    }
+
+    /// How many bytes have been read, and how many written or reserved.
+    pub fn positions(&self) -> (u64, u64) {
+        (self.position, position_in(&self.gauge.0.producer).load(Ordering::Acquire))
     }
 
     /// Passes up to `limit` finished records to `take`, in order. Returns how many it moved past.
     pub fn read(&mut self, limit: usize, mut take: impl FnMut(&[u8])) -> usize {
-        let size = self.map.entries();
+        let Shared { map, consumer, producer, page } = &*self.gauge.0;
+        let (size, (_, written)) = (map.entries(), self.positions());
         let mut count = 0;
-        while count < limit && self.backlog() > 0 {
-            let header = self.producer.start().wrapping_add(self.page + self.position as usize % size);
+        while count < limit && self.position < written {
+            let header = producer.start().wrapping_add(page + (self.position as usize & (size - 1)));
             // SAFETY: a record starts here, 8-aligned and inside the mapping; the kernel writes its length atomically.
             let word = unsafe { AtomicU32::from_ptr(header.cast()) }.load(Ordering::Acquire);
             let len = (word & !(BUSY | DISCARDED)) as usize;
@@ -59,7 +82,7 @@ impl Ring {
             self.position += (HEADER + len).next_multiple_of(8) as u64;
             count += 1;
         }
-        position_in(&self.consumer).store(self.position, Ordering::Release);
+        position_in(consumer).store(self.position, Ordering::Release);
         count
     }
 }
@@ -69,8 +92,8 @@ fn position_in(mapping: &Mapping) -> &AtomicU64 {
     unsafe { AtomicU64::from_ptr(mapping.start().cast()) }
 }
 
-impl AsFd for Ring {
+impl AsFd for Gauge {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.map.as_fd()
+        self.0.map.as_fd()
     }
 }

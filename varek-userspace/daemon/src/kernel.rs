@@ -1,0 +1,122 @@
+//! Everything that a run on `bpf` has in the kernel, set up and taken down as one.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use varek_common::run::{RUN_SLOTS, TABLE_SLOTS, Ticket, slot_of};
+use varek_sys::bpf::Map;
+
+use crate::berths::{Berths, ESTATE, RING};
+use crate::cgroup::{Cgroup, Runs};
+use crate::programs::Programs;
+use crate::shelf::Shelf;
+use crate::slots::Slots;
+use crate::tables::{Tables, table_kind};
+use crate::{Backend, Error, Home, lock};
+
+pub struct Kernel {
+    pub programs: Programs,
+    pub slots: Slots,
+    pub tables: Tables,
+    pub cgroups: Runs,
+    berths: Arc<Berths>,
+    /// The run slots that belong to a cgroup, whether or not they are filled.
+    taken: Mutex<HashSet<u32>>,
+}
+
+impl Kernel {
+    /// Loads or takes over the programs. Also returns the runs that still live, with their wardens.
+    pub fn recover(home: &Home, object: &[u8]) -> Result<(Self, Vec<(Cgroup, i32)>), Error> {
+        Programs::try_kernel()?;
+        let cgroups = Runs::open(home, Backend::Bpf)?;
+        let attach = || {
+            let folder = Programs::prepare_pins(home)?;
+            let shelves = [
+                ("TABLES", table_kind(1), TABLE_SLOTS),
+                ("RINGS", RING, RUN_SLOTS),
+                ("ESTATES", ESTATE, RUN_SLOTS),
+            ];
+            let [tables, rings, estates] =
+                shelves.map(|(name, member, entries)| Shelf::open(&folder, name, member, entries));
+            Ok((tables?, rings?, estates?, Programs::attach(home, &cgroups, object)?))
+        };
+        let (tables, rings, estates, programs) =
+            attach().inspect_err(|_: &Error| leave_host(home, &cgroups))?;
+        let slots = Slots::new(&programs)?;
+        let (mut survivors, mut tickets) = (Vec::new(), Vec::new());
+        for (cgroup, warden) in cgroups.sweep() {
+            match slots.ticket_of(cgroup.id()) {
+                Some(ticket) => {
+                    tickets.push(ticket);
+                    survivors.push((cgroup, warden));
+                }
+                None => cgroup.destroy()?,
+            }
+        }
+        let taken: HashSet<u32> = tickets.iter().map(|ticket| ticket.run_slot()).collect();
+        slots.close_all_but(|slot| taken.contains(&slot));
+        let tables = Tables::new(tables, tickets.iter().map(|ticket| ticket.table_slot()))?;
+        let berths = Berths::new(rings, estates, tickets.iter().map(|ticket| ticket.berth()).collect())?;
+        Ok((Self { programs, slots, tables, cgroups, berths, taken: taken.into() }, survivors))
+    }
+
+    /// Makes a run's cgroup, confined by a table that the caller has acquired and now gives up. Returns its ring too.
+    pub fn admit(&self, warden: i32, table: u32, mode: u64) -> Result<(Cgroup, Ticket, Map), Error> {
+        let admit = || {
+            let berth = self.berths.take()?;
+            let cgroup = self
+                .create_cgroup(warden)
+                .or_else(|error| self.berths.release(berth.slot).and(Err(error)))?;
+            let ticket = self.slots.fill(cgroup.id(), berth.slot, table, mode);
+            Ok((cgroup, ticket, berth.ring))
+        };
+        admit().or_else(|error| self.tables.release(table).and(Err(error)))
+    }
+
+    /// Gives a run another table that the caller has acquired. When this returns, no hook still uses the old one.
+    pub fn switch_table(&self, cgroup: &Cgroup, table: u32) -> Result<Ticket, Error> {
+        let Some((old, new)) = self.slots.switch_table(cgroup.id(), table) else {
+            return self.tables.release(table).and(Err(Error::Refused("the run has ended".into())));
+        };
+        // The switch has happened, so the warden must hear of it whatever else fails.
+        if let Err(error) = self.tables.await_hooks().and_then(|()| self.tables.release(old.table_slot())) {
+            eprintln!("varek: {error}");
+        }
+        Ok(new)
+    }
+
+    /// Slow: it waits for the run's processes to die, and for RCU.
+    pub fn evict(&self, cgroup: &Cgroup) -> Result<(), Error> {
+        let ticket = self.slots.close(cgroup.id());
+        cgroup.destroy()?;
+        if let Some(ticket) = ticket {
+            self.berths.release(ticket.berth()).and(self.tables.release(ticket.table_slot()))?;
+        }
+        lock(&self.taken).remove(&slot_of(cgroup.id()));
+        Ok(())
+    }
+
+    pub fn is_idle(&self) -> bool {
+        lock(&self.taken).is_empty()
+    }
+
+    /// Makes cgroups until one's id gives a free slot.
+    fn create_cgroup(&self, warden: i32) -> Result<Cgroup, Error> {
+        for _ in 0..1000 {
+            let cgroup = self.cgroups.create(warden)?;
+            if lock(&self.taken).insert(slot_of(cgroup.id())) {
+                return Ok(cgroup);
+            }
+            cgroup.destroy()?;
+        }
+        Err(Error::Refused("this host has no free slot for a run".into()))
+    }
+}
+
+/// Detaches the hooks, unless a run might still depend on them.
+pub fn leave_host(home: &Home, cgroups: &Runs) {
+    if cgroups.is_empty() {
+        Programs::unpin(home);
+        cgroups.remove();
+    }
+}
