@@ -1,17 +1,27 @@
 //! The policy language: syntax, diagnostics and layers.
 
+mod assemble;
 mod config;
 mod error;
 mod expectation;
 mod files;
+mod links;
+mod lint;
+mod load;
 mod model;
 mod places;
 mod syntax;
 
+pub use assemble::{Effective, Request, assemble};
 pub use config::Config;
 pub use error::{Error, printable};
 pub use expectation::{Access, Expectation, Probe};
 pub use files::read_text;
+pub use links::resolve;
+pub use lint::{Severity, Warning, lint};
+pub use load::PACK_ENDINGS;
+pub use load::builtin::{PACKS, PROFILES};
+pub use load::headers::about;
 pub use model::*;
 pub use places::Places;
 pub use syntax::{MAX_POLICY_BYTES, MAX_RULES, parse_layer, quote};

@@ -110,3 +110,7 @@ impl Units {
         u64::try_from(amount).ok().filter(|amount| (1..=i64::MAX as u64).contains(amount))
     }
 }
+
+pub(crate) fn limit_slots() -> impl Iterator<Item = (&'static str, Slot)> {
+    LIMITS.iter().map(|&(name, (slot, _))| (name, slot))
+}

@@ -1,0 +1,168 @@
+//! What a layer's rules imply on this host: their spellings through links, and lookups on the way to them.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+use varek_common::flags;
+
+use super::trust::Trust;
+use crate::links::{Resolver, Walk, as_path, parent};
+use crate::load::Site;
+use crate::syntax::clause::LOOKUP;
+use crate::{Kind, Origin, Pattern, Rule, Token, Verb, printable, quote};
+
+const PRIVATE_FOLDERS: [&[u8]; 2] = [b"/tmp/", b"/dev/shm/"];
+
+#[derive(Default)]
+pub struct Derived {
+    /// What the allow rules name beneath the folders that a run has its own of.
+    pub host_tmp: BTreeSet<PathBuf>,
+    pub notices: Vec<String>,
+}
+
+/// Extends the rules in place. `also_reached` is one more path whose ancestors and links can be looked up.
+pub fn derive(
+    rules: &mut Vec<Rule>,
+    site: &Site,
+    agent_is_root: bool,
+    also_reached: Option<&[u8]>,
+    resolver: &mut Resolver,
+) -> Derived {
+    let spellings: Vec<_> = rules.iter().map(|rule| spellings(rule, resolver)).collect();
+    let mut trust = Trust::new(site, agent_is_root, writable(rules, &spellings));
+    let mut derived = Derived::default();
+    let mut ancestors = Ancestors::default();
+    let mut programs = Vec::new();
+    for (rule, spellings) in rules.iter_mut().zip(spellings) {
+        for Spelling { pattern, walk } in spellings {
+            if rule.verb == Verb::Allow {
+                if let Some(link) = walk.links.iter().find(|link| !trust.holds(link)) {
+                    derived.note_unfollowed(rule, link, &walk);
+                    break;
+                }
+                walk.links.iter().for_each(|link| ancestors.add(link));
+                derived.note_host_tmp(rule, &walk);
+            }
+            if !rule.patterns.contains(&pattern) {
+                rule.patterns.push(pattern);
+            }
+        }
+        if rule.verb == Verb::Allow && names_files(rule) {
+            for start in
+                rule.patterns.iter().map(Pattern::literal_start).filter(|start| start.starts_with(b"/"))
+            {
+                ancestors.add(parent(start));
+            }
+            if rule.kind != Kind::Path {
+                programs
+                    .push(lookup_rule(rule.patterns.clone(), format!("lookups for `{}`", rule.origin.text)));
+            }
+        }
+    }
+    if let Some(path) = also_reached {
+        resolver.walk(path).links.iter().for_each(|link| ancestors.add(link));
+    }
+    rules.extend(programs);
+    rules.extend(ancestors.rules);
+    derived
+}
+
+fn names_files(rule: &Rule) -> bool {
+    matches!(rule.kind, Kind::Path | Kind::Exec | Kind::Unix)
+}
+
+/// A pattern with its literal start resolved.
+struct Spelling {
+    pattern: Pattern,
+    walk: Walk,
+}
+
+/// First through the folders of the start, then through its last name too.
+fn spellings(rule: &Rule, resolver: &mut Resolver) -> Vec<Spelling> {
+    let Some(written) = rule.patterns.first().filter(|_| names_files(rule)) else { return Vec::new() };
+    let (start, rest) = (written.literal_start(), written.0.get(1..).unwrap_or_default());
+    if !start.starts_with(b"/") {
+        return Vec::new();
+    }
+    let spell = |literal: Vec<u8>, rest: &[Token]| Pattern([&[Token::Literal(literal)], rest].concat());
+    let beneath =
+        |folder: &[u8], name: &[u8]| [folder.strip_suffix(b"/").unwrap_or(folder), b"/", name].concat();
+    let (folder, name) = start.split_at(parent(start).len() + 1);
+    let walk = resolver.walk(folder);
+    let mut found = vec![Spelling { pattern: spell(beneath(&walk.end, name), rest), walk }];
+    let is_prefix = rest == [Token::Any];
+    if !name.is_empty() && (rest.is_empty() || is_prefix) {
+        let walk = resolver.walk(start);
+        let is_elsewhere = walk.end != found[0].pattern.literal_start();
+        // `/data` covers `/database`, but its link to `/mnt/d` must not bring in `/mnt/disk`.
+        if is_prefix && is_elsewhere {
+            found
+                .push(Spelling { pattern: spell(beneath(&walk.end, b""), rest), walk: resolver.walk(start) });
+        }
+        let pattern = if is_elsewhere { spell(walk.end.clone(), &[]) } else { found[0].pattern.clone() };
+        found.push(Spelling { pattern, walk });
+    }
+    found
+}
+
+fn writable(rules: &[Rule], spellings: &[Vec<Spelling>]) -> FxHashSet<(Vec<u8>, bool)> {
+    let writes = |rule: &Rule| {
+        let words = [flags::MAKE, flags::RENAME_TO];
+        rule.verb == Verb::Allow
+            && rule.kind == Kind::Path
+            && words.iter().any(|&word| rule.flags.holds_for_open(word))
+    };
+    let patterns =
+        rules.iter().zip(spellings).filter(|(rule, _)| writes(rule)).flat_map(|(_, spellings)| spellings);
+    patterns.map(|Spelling { pattern, .. }| (pattern.literal_start().to_vec(), pattern.0.len() > 1)).collect()
+}
+
+impl Derived {
+    fn note_unfollowed(&mut self, rule: &Rule, link: &[u8], walk: &Walk) {
+        let Origin { file, line, .. } = &rule.origin;
+        if !rule.origin.is_built_in() {
+            self.notices.push(format!(
+                "{file}:{line}: the link {} is not followed, since an agent could have made it; name {} if you mean it",
+                printable(link),
+                printable(&walk.end),
+            ));
+        }
+    }
+
+    fn note_host_tmp(&mut self, rule: &Rule, walk: &Walk) {
+        if walk.exists && !rule.flags.lookup && is_private(&walk.end) {
+            self.host_tmp.insert(as_path(&walk.end).into());
+        }
+    }
+}
+
+/// Whether the path lies beneath a folder that a run has its own of.
+pub fn is_private(path: &[u8]) -> bool {
+    PRIVATE_FOLDERS.iter().any(|folder| path.starts_with(folder))
+}
+
+#[derive(Default)]
+struct Ancestors {
+    seen: FxHashSet<Vec<u8>>,
+    rules: Vec<Rule>,
+}
+
+impl Ancestors {
+    /// The path and every folder above it; the empty path is the root.
+    fn add(&mut self, mut path: &[u8]) {
+        while !self.seen.contains(path) {
+            self.seen.insert(path.to_vec());
+            let name = if path.is_empty() { b"/" } else { path };
+            let text = format!("allow path exact {} lookup", quote(name).unwrap_or_default());
+            self.rules.push(lookup_rule(vec![Pattern(vec![Token::Literal(name.to_vec())])], text));
+            path = parent(path);
+        }
+    }
+}
+
+fn lookup_rule(patterns: Vec<Pattern>, text: String) -> Rule {
+    let origin = Origin { file: Arc::from("derived"), line: 0, text, because: None };
+    Rule { verb: Verb::Allow, kind: Kind::Path, patterns, flags: LOOKUP, argv: Vec::new(), origin }
+}

@@ -1,0 +1,243 @@
+//! From what the user asked for to the layers of one run.
+
+mod bounds;
+mod derive;
+mod keystone;
+mod trust;
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use ring::digest::{SHA256, digest};
+
+use crate::error::shown;
+use crate::links::{Resolver, as_bytes, resolve};
+use crate::lint::{self, Severity};
+use crate::load::{Loader, Site, Source, builtin, command};
+use crate::places::{SYSTEM_CONFIG_DIR, absolute};
+use crate::syntax::{Document, Import};
+use crate::{Error, Expectation, Layer, Layers, Places, Role, Rule, Settings, Verb};
+
+/// The cache of a user without a home. It is in the run's own `/tmp`, so it is not kept.
+const PASSING_CACHE: &str = "/tmp/.cache";
+const MAX_NOTICES: usize = 10;
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// A file, or the name of a pack. Without it: the configured policy, or else the baseline.
+    pub policy: Option<PathBuf>,
+    /// Names or files. `none` stops one being picked from the command.
+    pub profiles: Vec<OsString>,
+    /// Lines that go in front of the policy.
+    pub rules: Vec<OsString>,
+    /// Besides the host's.
+    pub ceiling: Option<PathBuf>,
+    pub command: Vec<OsString>,
+    pub dry_run: bool,
+    /// The agent's user and home.
+    pub uid: u32,
+    pub home: PathBuf,
+    /// It may be spelt through links, as `$PWD` is; they can then be looked up.
+    pub workspace: PathBuf,
+    /// The agent's `PATH`.
+    pub path: OsString,
+    pub places: Places,
+    /// Further files for the keystone: this run's own stream, anchor and key.
+    pub protect: Vec<PathBuf>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Effective {
+    /// The keystone, the ceilings, then the policy. In a dry run the last refuses only credentials.
+    pub enforced: Arc<Layers>,
+    /// In a dry run, the layers that a real one would enforce.
+    pub shadow: Option<Arc<Layers>>,
+    pub settings: Settings,
+    pub expectations: Vec<Expectation>,
+    /// The policy's file, or a name such as `baseline`.
+    pub path: String,
+    /// Of the policy's own bytes, in hex.
+    pub sha256: String,
+    /// The profiles in force, by name.
+    pub profiles: Vec<String>,
+    /// The caller's variables that the agent keeps, and those that it is given.
+    pub keep_env: Vec<OsString>,
+    pub set_env: Vec<(OsString, OsString)>,
+    /// What stays the host's beneath `/tmp` and `/dev/shm`. Each exists, or is one of `folders`.
+    pub host_tmp: Vec<PathBuf>,
+    /// To be made before the run, as the agent's user.
+    pub folders: Vec<PathBuf>,
+    /// What the user should hear before the run, a line each, safe to print.
+    pub notices: Vec<String>,
+}
+
+pub fn assemble(request: &Request) -> Result<Effective, Error> {
+    let site = Site::of(request)?;
+    let workspace = absolute(&request.workspace)?;
+    let mut resolver = Resolver::default();
+    let mut derive = |rules: &mut Vec<Rule>| {
+        derive::derive(rules, &site, request.uid == 0, Some(as_bytes(&workspace)), &mut resolver)
+    };
+
+    let mut loader = Loader::new(&site);
+    let (mut policy, path, sha256) = read_policy(request, &mut loader)?;
+    let mut notices = surprises(&policy.rules);
+    let mut derived = derive(&mut policy.rules);
+    notices.append(&mut derived.notices);
+    let mut settings = policy.chosen.settings();
+    let (mut files, mut expectations) = (loader.files, policy.expectations);
+
+    let mut layers = Vec::new();
+    for file in ceilings(request)? {
+        let (mut loader, mut ceiling) = (Loader::new(&site), Document::default());
+        loader.read(&Source::File(file.clone()), Import::File, &mut ceiling)?;
+        notices.extend(derive(&mut ceiling.rules).notices);
+        let overruled = bounds::bound(&mut settings, ceiling.chosen.settings());
+        notices
+            .extend(overruled.iter().map(|line| format!("the ceiling {} overrules `{line}`", shown(&file))));
+        // A ceiling promises only that things are refused; what is allowed is up to each policy beneath it.
+        expectations
+            .extend(ceiling.expectations.into_iter().filter(|expectation| expectation.verb == Verb::Deny));
+        files.append(&mut loader.files);
+        layers.push(Layer { role: Role::Ceiling, rules: ceiling.rules });
+    }
+    let lenient = request.dry_run.then(|| {
+        let mut document = Document::default();
+        Loader::new(&site).read(&Source::BuiltIn("dry-run"), Import::File, &mut document)?;
+        derive(&mut document.rules);
+        Ok(document.rules)
+    });
+    let lenient = lenient.transpose()?;
+
+    let mut keystone = Document::default();
+    let mut lines = keystone::lines(request, &site, &files, &mut resolver)?;
+    lines.text += builtin::text("keystone").unwrap_or_default();
+    Loader::new(&site).read_lines("keystone", lines, &mut keystone)?;
+    layers.insert(0, Layer { role: Role::Keystone, rules: keystone.rules });
+
+    let ending_in = |mut layers: Vec<Layer>, rules| {
+        layers.push(Layer { role: Role::Policy, rules });
+        Arc::new(Layers(layers))
+    };
+    let lenient = lenient.map(|rules| ending_in(layers.clone(), rules));
+    let real = ending_in(layers, policy.rules);
+
+    for path in expectations.iter_mut().filter_map(|expectation| expectation.probe.path_mut()) {
+        *path = resolver.walk(path).end;
+    }
+    let mut folders = loader.needs.folders;
+    folders.retain(|folder| !folder.starts_with(PASSING_CACHE));
+    derived.host_tmp.extend(folders.iter().chain([&site.workspace]).cloned());
+    if notices.len() > MAX_NOTICES {
+        let more = notices.split_off(MAX_NOTICES).len();
+        notices.push(format!("and {more} more notices"));
+    }
+    Ok(Effective {
+        shadow: lenient.is_some().then(|| real.clone()),
+        enforced: lenient.unwrap_or(real),
+        settings,
+        expectations,
+        path,
+        sha256,
+        profiles: loader.profiles,
+        keep_env: loader.needs.keep_env,
+        set_env: loader.needs.set_env,
+        host_tmp: outermost(derived.host_tmp),
+        folders,
+        notices,
+    })
+}
+
+impl Site {
+    fn of(request: &Request) -> Result<Self, Error> {
+        let workspace = request
+            .workspace
+            .canonicalize()
+            .map_err(|cause| Error::file("work in", &request.workspace, cause))?;
+        let home = resolve(&Path::new("/").join(&request.home));
+        let cache = if home.is_dir() && home.parent().is_some() {
+            home.join(".cache/varek").join(&sha256_hex(as_bytes(&workspace))[..24])
+        } else {
+            PASSING_CACHE.into()
+        };
+        Ok(Self {
+            home,
+            workspace,
+            cache,
+            path: request.path.clone(),
+            packs_dir: request.places.packs_dir.clone(),
+        })
+    }
+}
+
+fn sha256_hex(bytes: &[u8]) -> String {
+    hex::encode(digest(&SHA256, bytes))
+}
+
+/// The `--rule` lines, the policy and its profiles, with the policy's name and digest.
+fn read_policy(request: &Request, loader: &mut Loader) -> Result<(Document, String, String), Error> {
+    let packs_dir = &request.places.packs_dir;
+    let mut document = Document::default();
+    let lines = request.rules.join("\n".as_ref());
+    loader.read_text("--rule".into(), None, lines.as_encoded_bytes(), &mut document)?;
+    let mut front = document.rules.len();
+
+    let source = match request.policy.as_ref().or(request.places.policy.as_ref()) {
+        Some(name) => Source::named(name.as_os_str(), packs_dir)?,
+        None => Source::BuiltIn("baseline"),
+    };
+    let sha256 = sha256_hex(&loader.read(&source, Import::File, &mut document)?);
+
+    let mut add_profile = |loader: &mut Loader, profile: Source| {
+        let start = document.rules.len();
+        loader.read(&profile, Import::Profile, &mut document)?;
+        // Behind the policy's allows, the denies with which a profile opens would never be reached.
+        let denies = document.rules[start..].iter().take_while(|rule| rule.verb == Verb::Deny).count();
+        document.rules[front..start + denies].rotate_right(denies);
+        front += denies;
+        Ok(())
+    };
+    for name in request.profiles.iter().filter(|name| *name != "none") {
+        let known = loader.profiles.len();
+        add_profile(loader, Source::named(name, packs_dir)?)?;
+        if loader.profiles.len() == known {
+            let name = shown(name.as_ref());
+            return Err(Error::Refused(format!("{name}:1: a profile needs a `#@ profile NAME` line")));
+        }
+    }
+    let may_pick =
+        loader.has_baseline && !loader.has_agent_profile && !request.profiles.contains(&"none".into());
+    if let Some(name) = command::profile_for(&request.command).filter(|_| may_pick) {
+        add_profile(loader, Source::BuiltIn(name))?;
+    }
+    let path = match source {
+        Source::BuiltIn(name) => name.into(),
+        Source::File(file) => shown(&absolute(&file)?),
+    };
+    Ok((document, path, sha256))
+}
+
+fn surprises(rules: &[Rule]) -> Vec<String> {
+    let grave = lint::lint(rules).into_iter().filter(|warning| warning.severity == Severity::Ineffective);
+    grave.map(|warning| warning.to_string()).collect()
+}
+
+/// The host's ceiling counts as present unless it is known to be missing: one that cannot be read refuses the run.
+fn ceilings(request: &Request) -> Result<Vec<PathBuf>, Error> {
+    let host = Path::new(SYSTEM_CONFIG_DIR).join("ceiling.policy");
+    let host = match host.symlink_metadata() {
+        Ok(_) => Some(host),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => None,
+        Err(cause) => return Err(Error::file("look for the host's ceiling at", &host, cause)),
+    };
+    Ok(host.into_iter().chain(request.ceiling.clone()).collect())
+}
+
+/// Of sorted paths, those in the private folders that no other holds.
+fn outermost(sorted: impl IntoIterator<Item = PathBuf>) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = sorted.into_iter().filter(|path| derive::is_private(as_bytes(path))).collect();
+    paths.dedup_by(|inner, outer| inner.starts_with(outer));
+    paths
+}
