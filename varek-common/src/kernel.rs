@@ -36,6 +36,7 @@ fields! {
     BackingFilePath: "backing_file" "user_path",
     BinprmFile: "linux_binprm" "file",
     CgroupNode: "cgroup" "kn",
+    DentryHashed: "dentry" "d_hash.pprev",
     DentryInlineName: "dentry" "d_iname" | "d_shortname",
     DentryInode: "dentry" "d_inode",
     DentryName: "dentry" "d_name.name",

@@ -77,7 +77,7 @@ fn decide(run: Run, action: Action, dentry: Typed) -> Answer {
         outcome = Outcome::Nameless;
     } else if action.is_lookup() && !outcome.allows() && Inheritance::of(run, Raw(0), inode.raw()).exists() {
         outcome = Outcome::Inherited;
-    } else if !action.is_lookup() && outcome.allows() && links::are_foreign(run, inode) {
+    } else if !action.is_lookup() && outcome.allows() && links::are_foreign(run, dentry) {
         outcome = Outcome::ForeignLinks;
     }
     run.conclude_at(action, word, place, outcome)

@@ -106,7 +106,7 @@ pub fn decide(run: Run, action: Action, word: u32, path: Path<Typed>) -> Answer 
                 Outcome::NotSatisfied
             } else if action.changes_inode()
                 && word & flags::CHANGING != 0
-                && links::are_foreign(run, path.inode())
+                && links::are_foreign(run, path.dentry)
             {
                 Outcome::ForeignLinks
             } else {

@@ -12,9 +12,16 @@ pub fn count(inode: Typed) -> u64 {
     inode.present().map_or(0, |inode| inode.get::<u32>(Field::InodeLinks).into())
 }
 
+/// A name that has been removed still leads to its file while a descriptor holds it, so it counts as one more.
 #[inline(always)]
-pub fn are_foreign(run: Run, inode: Typed) -> bool {
-    let links = count(inode);
+fn names(dentry: Typed, inode: Typed) -> u64 {
+    count(inode) + u64::from(dentry.follow(Field::DentryHashed).address() == 0)
+}
+
+#[inline(always)]
+pub fn are_foreign(run: Run, dentry: Typed) -> bool {
+    let Some(inode) = dentry.follow(Field::DentryInode).present() else { return false };
+    let links = names(dentry, inode);
     if links <= 1 || inode.file_type() == S_IFDIR {
         return false;
     }
@@ -23,17 +30,18 @@ pub fn are_foreign(run: Run, inode: Typed) -> bool {
     mark.is_none_or(|mark| mark.cgroup != run.cgroup().get() || mark.links < links)
 }
 
-/// Notes that the run is about to add a link. The inode is not locked yet, so several threads may be here at once.
+/// Notes that the run is about to add a link.
 #[inline(always)]
-pub fn add(run: Run, inode: Typed) {
-    if inode.present().is_none() || are_foreign(run, inode) {
+pub fn add(run: Run, dentry: Typed) {
+    let Some(inode) = dentry.follow(Field::DentryInode).present().filter(|_| !are_foreign(run, dentry))
+    else {
         return;
-    }
+    };
     // SAFETY: as in `are_foreign`.
     let mark = unsafe { LINK_MARKS.get_or_insert_ptr_mut(inode.0.cast_mut().cast(), None).as_mut() };
     if let Some(mark) = mark {
         let cgroup = run.cgroup().get();
         let known = if mark.cgroup == cgroup { mark.links } else { 0 };
-        *mark = LinkMark { cgroup, links: known.max(count(inode)) + 1 };
+        *mark = LinkMark { cgroup, links: known.max(names(dentry, inode) + 1) };
     }
 }

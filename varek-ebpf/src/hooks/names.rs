@@ -66,14 +66,14 @@ fn path_link(context: LsmContext) -> Answer {
         let to = name(&context, 1);
         let from = Path { dentry: pointer(&context, 0), ..to };
         // Only a file from `O_TMPFILE` can be linked with no name to come from.
-        if links::count(from.inode()) == 0 {
+        let answer = if links::count(from.inode()) == 0 {
             let (outcome, place) = permitted(run, to, flags::MAKE);
-            return run.conclude_at(Action::LinkTo, flags::MAKE, place, outcome);
-        }
-        let answer =
-            decide_move(run, (from, Action::LinkFrom, flags::LINK_FROM), (to, Action::LinkTo, flags::MAKE));
+            run.conclude_at(Action::LinkTo, flags::MAKE, place, outcome)
+        } else {
+            decide_move(run, (from, Action::LinkFrom, flags::LINK_FROM), (to, Action::LinkTo, flags::MAKE))
+        };
         if answer == PASS {
-            links::add(run, from.inode());
+            links::add(run, from.dentry);
         }
         answer
     })

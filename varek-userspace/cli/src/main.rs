@@ -1,8 +1,12 @@
 //! The `varek` binary: arguments and printing only.
 
+mod daemon;
 mod evidence;
 mod policy;
+mod run;
 
+use std::fmt::Display;
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -13,19 +17,41 @@ const BAD_INPUT: u8 = 2;
 #[derive(Parser)]
 #[command(version, about)]
 enum Command {
+    /// Run a command under a policy, and leave a signed record of what it did
+    Run(Box<run::Arguments>),
     #[command(flatten)]
     Policy(policy::Command),
     #[command(flatten)]
     Evidence(evidence::Command),
+    /// Load the hooks for this host's runs, and serve their metrics
+    Daemon(daemon::Arguments),
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
+    let command = match Command::try_parse() {
+        Ok(command) => command,
+        // A caller of `run` must be able to tell its own mistake from any status of the command's.
+        Err(error) if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|word| word == "run") => {
+            let _ = error.print();
+            return ExitCode::from(run::FAILED);
+        }
+        Err(error) => error.exit(),
+    };
+    let outcome = match command {
+        Command::Run(command) => return command.execute(),
         Command::Policy(command) => command.execute(),
         Command::Evidence(command) => command.execute(),
+        Command::Daemon(command) => command.execute(),
     };
-    outcome.unwrap_or_else(|error| {
-        eprintln!("varek: {error:#}");
-        ExitCode::from(BAD_INPUT)
-    })
+    outcome.unwrap_or_else(|error| complain(format_args!("{error:#}"), BAD_INPUT))
+}
+
+/// Unlike `eprintln`, survives a standard error that has been closed.
+fn say(message: impl Display) {
+    let _ = std::io::stderr().write_all(format!("varek: {message}\n").as_bytes());
+}
+
+fn complain(message: impl Display, status: u8) -> ExitCode {
+    say(message);
+    ExitCode::from(status)
 }

@@ -1,1 +1,26 @@
 //! One run, from start to end.
+//!
+//! [`run`] loads the policy, picks a backend, builds the sandbox and opens the stream before it lets the command go.
+//! While the command runs, the mediator's threads and the ring's reader hand their decisions to one scribe.
+
+mod backend;
+mod error;
+mod hooks;
+mod kernel;
+mod meter;
+mod records;
+mod rules;
+mod run;
+mod scribe;
+mod table;
+mod watch;
+
+pub use backend::Choice;
+pub use error::Error;
+pub use run::{Ended, Request, run};
+pub use varek_daemon::Backend;
+
+/// A thread that panicked has already ended the run; the others must still be able to close the stream.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,118 @@
+//! The warden's end of the hooks: reading the run's ring, and slowing the run before the ring can fill.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::time::{ClockId, clock_gettime};
+use varek_daemon::Report;
+use varek_sys::bpf::{Gauge, Ring, hurry_this_thread};
+
+use crate::records::Decoder;
+use crate::scribe::Scribe;
+use crate::{Error, lock};
+
+/// The run is frozen when its ring is this full, until it is this empty.
+const FREEZE_AT: f64 = 0.5;
+const THAW_AT: f64 = 0.125;
+/// Records taken for each hold of the scribe, so that the mediator never waits long for it.
+const BATCH: usize = 256;
+
+pub struct Kernel {
+    reader: Mutex<(Ring, Decoder)>,
+    gauge: Gauge,
+    /// The run's `cgroup.freeze`, locked for as long as the run is frozen.
+    freezer: Mutex<File>,
+    /// The ring's part of the next report. Apart from the scribe's, which a slow disk can hold up.
+    pressure: Mutex<Report>,
+}
+
+impl Kernel {
+    pub fn new((freezer, ring): (File, OwnedFd), inherited: Vec<(i32, Vec<u8>)>) -> Result<Self, Error> {
+        let ring = Ring::new(ring).map_err(Error::during("map the run's ring"))?;
+        let gauge = ring.gauge();
+        let reader = Mutex::new((ring, Decoder::new(inherited)));
+        Ok(Self { reader, gauge, freezer: freezer.into(), pressure: Mutex::default() })
+    }
+
+    /// Records every decision that the hooks had begun to write before this call.
+    pub fn drain(&self, scribe: &Scribe) {
+        let (ring, decoder) = &mut *lock(&self.reader);
+        let monotonic = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
+        let boot_ns = varek_evidence::now_ns().saturating_sub(monotonic.as_nanos() as u64);
+        let (_, end) = ring.positions();
+        while ring.positions().0 < end {
+            let mut taken = 0;
+            scribe.write(|desk| {
+                let mut outcome = Ok(());
+                taken = ring.read(BATCH, |record| {
+                    let recorded = match decoder.decode(record) {
+                        Ok(Some(call)) => desk.record_hook(&call, boot_ns + call.monotonic_ns),
+                        other => other.map(drop).map_err(|error| error.to_string()),
+                    };
+                    if recorded.is_err() && outcome.is_ok() {
+                        outcome = recorded;
+                    }
+                });
+                outcome
+            });
+            if taken == 0 {
+                // A hook was preempted while it wrote the next record.
+                thread::sleep(Duration::from_micros(200));
+            }
+        }
+    }
+
+    /// Starts the thread that wakes `reader` when the hooks ask, and freezes the run when that falls behind. It does
+    /// nothing else, so that no write to a slow disk can make it late.
+    pub fn govern(self: &Arc<Self>, reader: Thread) -> io::Result<()> {
+        let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        wakeups.add(&self.gauge, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
+        let kernel = self.clone();
+        let life = move || {
+            hurry_this_thread();
+            loop {
+                let _ = wakeups.wait(&mut [EpollEvent::empty()], EpollTimeout::NONE);
+                reader.unpark();
+                kernel.relieve(&reader);
+            }
+        };
+        thread::Builder::new().name("varek-governor".into()).spawn(life).map(drop)
+    }
+
+    fn relieve(&self, reader: &Thread) {
+        let (fill, began) = (self.gauge.fill(), Instant::now());
+        if fill > FREEZE_AT {
+            self.while_frozen(|| {
+                while self.gauge.fill() > THAW_AT {
+                    reader.unpark();
+                    thread::sleep(Duration::from_millis(1));
+                }
+            });
+        }
+        let mut pressure = lock(&self.pressure);
+        pressure.ring_peak = Some(pressure.ring_peak.map_or(fill, |peak| peak.max(fill)));
+        if fill > FREEZE_AT {
+            pressure.stalls += 1;
+            pressure.stalled_us += began.elapsed().as_micros() as u64;
+        }
+    }
+
+    /// The writes fail only once the cgroup is gone, and then nothing is left to freeze.
+    pub fn while_frozen<T>(&self, work: impl FnOnce() -> T) -> T {
+        let mut freezer = lock(&self.freezer);
+        let _ = freezer.write_all(b"1");
+        let result = work();
+        let _ = freezer.write_all(b"0");
+        result
+    }
+
+    pub fn add_pressure(&self, report: &mut Report) {
+        let Report { stalls, stalled_us, ring_peak, .. } = std::mem::take(&mut *lock(&self.pressure));
+        (report.stalls, report.stalled_us, report.ring_peak) = (stalls, stalled_us, ring_peak);
+    }
+}

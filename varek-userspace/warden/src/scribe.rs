@@ -1,0 +1,152 @@
+//! The one place where a run's decisions, from the hooks and from the mediator, enter its stream.
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use varek_common::Action;
+use varek_common::event::Outcome;
+use varek_evidence::{Decision, Ground, Reason, Stream, Via};
+use varek_policy::{Record, Role, Verdict};
+use varek_sandbox::Killer;
+use varek_solver::{Ruling, Solver};
+
+use crate::lock;
+use crate::meter::Meter;
+use crate::records::Call;
+use crate::rules::Rules;
+
+pub struct Scribe {
+    desk: Mutex<Desk>,
+    is_open: AtomicBool,
+    killer: Killer,
+}
+
+pub struct Desk {
+    pub stream: Stream,
+    pub meter: Meter,
+    pub rules: Arc<Rules>,
+    /// Why the run was stopped, if it was.
+    pub failure: Option<String>,
+}
+
+impl Scribe {
+    pub fn new(stream: Stream, rules: Arc<Rules>, killer: Killer) -> Self {
+        let desk = Desk { stream, meter: Meter::default(), rules, failure: None };
+        Self { desk: desk.into(), is_open: true.into(), killer }
+    }
+
+    pub fn desk(&self) -> MutexGuard<'_, Desk> {
+        lock(&self.desk)
+    }
+
+    /// Does something to the stream. If that fails the run is ended, so that it does not go on unrecorded.
+    pub fn write<E: ToString>(&self, work: impl FnOnce(&mut Desk) -> Result<(), E>) {
+        let mut desk = self.desk();
+        if let Err(error) = work(&mut desk) {
+            self.is_open.store(false, SeqCst);
+            self.killer.kill();
+            desk.failure.get_or_insert(error.to_string());
+        }
+    }
+}
+
+impl varek_mediator::Recorder for Scribe {
+    fn record(&self, decision: &Decision) {
+        self.write(|desk| desk.record(decision));
+    }
+
+    fn is_open(&self) -> bool {
+        self.is_open.load(SeqCst)
+    }
+}
+
+impl Desk {
+    /// In a dry run, an allowed call that the real policy would refuse is recorded with that policy's verdict.
+    fn record(&mut self, decision: &Decision) -> Result<(), varek_evidence::Error> {
+        let mut decision = *decision;
+        if let Some(shadow) =
+            self.rules.shadow.as_ref().filter(|_| decision.reason.ground() == Ground::Certified)
+            && let Some(ruling) = decision.question().map(|question| shadow.decide(&question))
+            && ruling.verdict != Verdict::Satisfied
+        {
+            decision = Decision { enforced: false, ..refused_by_rules(shadow, &ruling, decision) };
+        }
+        if decision.allowed && decision.enforced && self.rules.recorded.settings.record == Record::Refusals {
+            return Ok(());
+        }
+        self.stream.decision(&decision)?;
+        self.meter.count(&decision);
+        Ok(())
+    }
+
+    /// The table says only yes or no, so the rule behind a hook's verdict is found here.
+    pub fn record_hook(&mut self, call: &Call, time_ns: u64) -> Result<(), String> {
+        let (verdict, reason) = meaning(call);
+        let decision = Decision {
+            time_ns,
+            pid: call.pid,
+            first: call.outcome == Outcome::FirstLaunch,
+            reason,
+            via: Via::Kernel,
+            errno: call.outcome.errno(),
+            ..Decision::new(call.action, call.object, call.flags, verdict)
+        };
+        if reason == Reason::KernelTableAllow && self.stream.repeat(&decision) {
+            self.meter.count(&decision);
+            return Ok(());
+        }
+        let solver = &self.rules.solver;
+        let by_rules =
+            matches!(call.outcome, Outcome::Satisfied | Outcome::FirstLaunch | Outcome::NotSatisfied);
+        let ruling = decision.question().filter(|_| by_rules).map(|question| solver.decide(&question));
+        let decision = match &ruling {
+            Some(Ruling { verdict: Verdict::Satisfied, rule, certificate }) if decision.allowed => {
+                Decision { rule: *rule, certificate: Some(certificate), ..decision }
+            }
+            Some(ruling) if ruling.verdict != Verdict::Satisfied && !decision.allowed => {
+                refused_by_rules(solver, ruling, decision)
+            }
+            _ => decision,
+        };
+        self.record(&decision).map_err(|error| error.to_string())?;
+        if by_rules && decision.allowed && decision.certificate.is_none() {
+            self.meter.report.certificates_rejected += 1;
+            return Err(format!(
+                "a hook allowed {}, which the rules do not",
+                varek_evidence::display_safe(call.object)
+            ));
+        }
+        Ok(())
+    }
+}
+
+fn refused_by_rules<'a>(solver: &Solver, ruling: &Ruling, decision: Decision<'a>) -> Decision<'a> {
+    let layer = ruling.rule.and_then(|rule| solver.layers().0.get(rule.layer as usize));
+    let reason = match layer.map(|layer| layer.role) {
+        Some(Role::Keystone) => Reason::ProtectedObject,
+        _ => Reason::usual(decision.action, ruling.verdict, decision.resolved, decision.flags),
+    };
+    Decision { verdict: ruling.verdict, rule: ruling.rule, reason, ..decision }
+}
+
+fn meaning(call: &Call) -> (Verdict, Reason) {
+    use Verdict::{Satisfied, Unknown, Unsatisfied};
+    match call.outcome {
+        Outcome::Satisfied => (Satisfied, Reason::KernelTableAllow),
+        Outcome::FirstLaunch => (Satisfied, Reason::ExecAllowed),
+        Outcome::Inherited => (Satisfied, Reason::InheritedDescriptor),
+        Outcome::Nameless => (Satisfied, Reason::NamelessObject),
+        // Stands only if the rules allow the call after all, which a table does when it depends on the mediator.
+        Outcome::NotSatisfied | Outcome::NoGrant => (Unknown, Reason::NoGrant),
+        Outcome::Unresolved if matches!(call.action, Action::Exec | Action::Map) => {
+            (Unsatisfied, Reason::NamelessLaunch)
+        }
+        Outcome::Unresolved => (Unknown, Reason::ResolutionFailed),
+        Outcome::TooLong => (Unknown, Reason::FragmentEscapeLength),
+        Outcome::ForeignLinks => (Unsatisfied, Reason::ForeignHardLink),
+        Outcome::GainsRights => (Unsatisfied, Reason::RightsGained),
+        Outcome::FolderRulesDiffer => (Unsatisfied, Reason::FolderRulesDiffer),
+        Outcome::SymlinkRulesDiffer => (Unsatisfied, Reason::SymlinkRulesDiffer),
+        Outcome::Revoked => (Unsatisfied, Reason::Revoked),
+    }
+}
