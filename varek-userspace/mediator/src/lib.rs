@@ -22,6 +22,7 @@ mod restart;
 mod signals;
 mod tracer;
 mod view;
+mod withdrawn;
 mod worker;
 
 use std::io;
@@ -33,7 +34,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::Mode;
 use varek_checker::Checker;
 use varek_solver::Solver;
-use varek_sys::mediate::Listener;
+use varek_sys::mediate::{Listener, has_killable_wait};
 
 pub use config::{Config, Error, Hooks, Notes, Recorder};
 pub use varek_sandbox::Identity;
@@ -148,5 +149,6 @@ fn shared_state(config: Config) -> Result<Run, Error> {
         handing_over: Default::default(),
         real_waits: Default::default(),
         notes: Default::default(),
+        withdrawn: (!has_killable_wait()).then(Default::default),
     })
 }

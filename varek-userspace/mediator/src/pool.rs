@@ -5,7 +5,7 @@
 //! the run makes no calls.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::thread::{self, JoinHandle, Thread};
 use std::time::Duration;
@@ -46,6 +46,7 @@ pub struct Slot {
     /// The thread whose call it serves, or 0.
     caller: AtomicU32,
     call: AtomicU64,
+    number: AtomicI64,
     was_blocked: AtomicBool,
 }
 
@@ -85,6 +86,7 @@ impl Member {
 impl Pool {
     pub fn begin(&self, slot: &Slot, call: &Notification) {
         slot.call.store(call.id, Relaxed);
+        slot.number.store(call.number, Relaxed);
         slot.caller.store(call.tid, SeqCst);
         self.idle.fetch_sub(1, SeqCst);
         self.calls.fetch_add(1, SeqCst);
@@ -149,6 +151,10 @@ impl Watched {
             return call.is_some();
         };
         slot.was_blocked.store(true, Relaxed);
+        // Where signals withdraw calls, the tracer hears of one first, and must know that this wait is real.
+        if run.withdrawn.is_some() && run.caller(slot.tid.load(SeqCst)).is_asleep() {
+            lock(&run.real_waits).insert(caller, slot.number.load(Relaxed));
+        }
         // A signal for the whole process gets one tick in which another thread may take it.
         let is_signalled = run.caller(caller).waking().is_some();
         if std::mem::replace(&mut self.was_signalled, is_signalled) && is_signalled

@@ -18,6 +18,7 @@ use crate::launch::Launches;
 use crate::net::Network;
 use crate::pool::Pool;
 use crate::view::View;
+use crate::withdrawn::Withdrawn;
 use crate::{Hooks, Identity, Notes, Recorder};
 
 /// A solver and the checker of the same rules.
@@ -45,6 +46,8 @@ pub struct Run {
     /// For a thread, the call in which it really waits. A signal may end that wait with `EINTR`.
     pub real_waits: Mutex<HashMap<u32, i64>>,
     pub notes: Mutex<Notes>,
+    /// Only where the kernel lets signals withdraw a call that we have received.
+    pub withdrawn: Option<Withdrawn>,
 }
 
 impl Run {

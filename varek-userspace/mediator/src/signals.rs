@@ -22,15 +22,18 @@ impl Caller<'_> {
         if has("SigPnd") {
             return Some(Waking::Surely);
         }
-        has("ShdPnd").then(|| if self.is_the_only_sleeper() { Waking::Surely } else { Waking::Perhaps })
+        has("ShdPnd").then(|| if self.others_can_wake() { Waking::Surely } else { Waking::Perhaps })
     }
 
-    /// Whether any other thread of the process would at once have taken a signal meant for it.
-    fn is_the_only_sleeper(&self) -> bool {
+    /// Whether every other thread of the process would at once have taken a signal meant for it.
+    fn others_can_wake(&self) -> bool {
         let Ok(threads) = std::fs::read_dir(format!("/proc/{}/task", self.tid)) else { return false };
         let ids = threads.filter_map(|thread| thread.ok()?.file_name().to_str()?.parse().ok());
-        ids.filter(|&tid| tid != self.tid)
-            .filter_map(|tid| Caller { tid, ..*self }.status().ok())
-            .all(|status| matches!(status.words("State").next(), Some("S" | "Z")))
+        ids.filter(|&tid| tid != self.tid).all(|tid| Caller { tid, ..*self }.is_asleep())
+    }
+
+    /// Whether the thread is in a wait that any signal would end, or has exited.
+    pub fn is_asleep(&self) -> bool {
+        self.status().ok().is_none_or(|status| matches!(status.words("State").next(), Some("S" | "Z")))
     }
 }

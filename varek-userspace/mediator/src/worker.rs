@@ -12,7 +12,7 @@ use varek_sys::mediate::{Notification, thread};
 
 use crate::Identity;
 use crate::pool::Slot;
-use crate::request::{Reply, Request, Run};
+use crate::request::{Reply, Request, Run, lock};
 use crate::signals::{RESTART_IF_ASKED, Waking};
 
 /// Turns the present thread into one that touches files exactly as the agent could.
@@ -53,27 +53,46 @@ pub fn listener_shows(run: &Run, event: PollFlags) -> bool {
 }
 
 fn answer(run: &Run, call: Notification) {
+    let Some(withdrawn) = &run.withdrawn else {
+        // An answer fails only if nobody waits for it any more.
+        let _ = deliver(run, call, perform(run, call));
+        return;
+    };
+    let reply = withdrawn.begin(&call).map_or_else(|| perform(run, call), Reply::Value);
+    if reply != Reply::PassOn {
+        lock(&run.real_waits).remove(&call.tid);
+    }
+    let delivered = deliver(run, call, reply);
+    withdrawn.end(
+        &call,
+        if let (Err(_), Reply::Value(value @ 0..)) = (delivered, reply) { Some(value) } else { None },
+    );
+}
+
+fn perform(run: &Run, call: Notification) -> Reply {
     let request = Request::new(run, call);
-    let reply = loop {
+    loop {
         match catch_unwind(AssertUnwindSafe(|| request.dispatch())).unwrap_or(Err(Errno::EACCES)) {
-            Ok(reply) => break reply,
+            Ok(reply) => return reply,
             Err(Errno::EINTR) if request.ensure_waiting().is_ok() && !run.pool.is_stopping() => {
                 // A wait of ours was broken, so the caller's would have been; unless its signal has gone meanwhile.
                 let Some(waking) = request.caller.waking() else { continue };
                 request.note_real_wait();
-                break Reply::Value(if waking == Waking::Surely {
+                return Reply::Value(if waking == Waking::Surely {
                     RESTART_IF_ASKED
                 } else {
                     -(Errno::EINTR as i64)
                 });
             }
-            Err(errno) => break Reply::Value(-(errno as i64)),
+            Err(errno) => return Reply::Value(-(errno as i64)),
         }
-    };
-    // An answer fails only if nobody waits for it any more.
-    let _ = match reply {
+    }
+}
+
+fn deliver(run: &Run, call: Notification, reply: Reply) -> Result<()> {
+    match reply {
         Reply::Value(value) => run.listener.answer(call.id, value),
         Reply::PassOn => run.listener.pass_on(call.id),
         Reply::Sent => Ok(()),
-    };
+    }
 }

@@ -184,8 +184,8 @@ impl Request<'_> {
         let permit = self.permit(&claims, entry.at())?;
         let file = permit.act(|(folder, name)| openat(folder, name, flags, open.mode))?;
         self.hand_over(file, open).inspect_err(|&errno| {
-            // The kernel finds a free descriptor before it creates anything, and programs retry on this error.
-            if errno == Errno::EMFILE {
+            // The caller has no free descriptor, or has withdrawn the call. It will try again, and expect no file.
+            if errno == Errno::EMFILE || self.run.withdrawn.is_some() && open.has(flags::EXCL) {
                 let _ = unlinkat(&entry.folder.fd, entry.last.as_c_str(), UnlinkatFlags::NoRemoveDir);
             }
         })

@@ -96,3 +96,11 @@ impl AsFd for Listener {
         self.0.as_fd()
     }
 }
+
+/// Whether this kernel can keep signals from withdrawing a call that has been received.
+pub fn has_killable_wait() -> bool {
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    // SAFETY: there is no program, so the call fails: on the flags if it does not know them, or else on the pointer.
+    let result = unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, 0usize) };
+    Errno::result(result) == Err(Errno::EFAULT)
+}

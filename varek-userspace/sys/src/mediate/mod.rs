@@ -7,7 +7,7 @@ pub mod task;
 pub mod thread;
 pub mod trace;
 
-pub use listener::{Listener, Notification};
+pub use listener::{Listener, Notification, has_killable_wait};
 
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
