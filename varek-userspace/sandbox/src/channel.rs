@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Failure, Landlock};
 
-/// From init to the warden.
+/// From init, or its lookout, to the warden.
 #[derive(Serialize, Deserialize)]
 pub enum Event {
     Failed(Failure),
@@ -32,6 +32,8 @@ pub enum Order {
     /// Pass on a signal that the warden got: to the agent, or to its group if the warden's whole group got it.
     Forward(i32),
     SignalGroup(i32),
+    /// The warden itself has just sent this signal to its group, and will not forward it.
+    Disregard(i32),
     /// Leave the session, so that the kernel treats the agent's group as orphaned.
     Orphan,
 }

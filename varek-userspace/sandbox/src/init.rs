@@ -11,7 +11,7 @@ use nix::sys::signal::{SigSet, Signal, kill, killpg};
 use nix::sys::socket::{AddressFamily, SockFlag, SockProtocol, SockType, socket};
 use nix::sys::stat::Mode;
 use nix::sys::wait::WaitPidFlag;
-use nix::unistd::{Pid, chdir, getpgrp, setsid};
+use nix::unistd::{Pid, chdir, setsid};
 use varek_policy::Network;
 use varek_sys::process;
 
@@ -19,8 +19,9 @@ use crate::agent::{Agent, Surroundings};
 use crate::backstop::Backstop;
 use crate::channel::{Channel, Event, Order};
 use crate::error::{During, Failure, Step};
+use crate::lookout::Lookout;
 use crate::signals::{self, Inbox};
-use crate::{Spec, mounts};
+use crate::{Spec, mounts, terminal};
 
 pub fn live(spec: &Spec, namespaces: CloneFlags, agent: Agent, warden: &Channel) {
     let (agent, terminal_name) = match build(spec, namespaces, agent, warden) {
@@ -29,11 +30,8 @@ pub fn live(spec: &Spec, namespaces: CloneFlags, agent: Agent, warden: &Channel)
     };
     let keep: Vec<_> = terminal_name.iter().map(AsFd::as_fd).chain([warden.as_fd()]).collect();
     process::exit_after_keeping(&keep, |closed| {
-        match closed.during(Step::Descriptors).and_then(|()| retire(spec)) {
-            Ok(inbox) => {
-                warden.send(&Event::Ready);
-                Init { agent, warden, inbox, sent_to_group: SigSet::empty() }.serve();
-            }
+        match closed.during(Step::Descriptors).and_then(|()| Init::retire(spec, agent, warden)) {
+            Ok(init) => init.serve(),
             Err(failure) => warden.send(&Event::Failed(failure)),
         }
     })
@@ -75,36 +73,43 @@ fn build(
     Ok((pid, mounted.terminal_name))
 }
 
-/// Leaves init with nothing that the agent lacks, and out of its sight.
-fn retire(spec: &Spec) -> Result<Inbox, Failure> {
-    spec.user.assume().during(Step::Privileges)?;
-    // A change of ids resets both of these. If the warden died earlier, its channel has closed.
-    prctl::set_dumpable(false).during(Step::Privileges)?;
-    prctl::set_pdeathsig(Signal::SIGKILL).during(Step::Signals)?;
-    Inbox::open(&(signals::forwarded() | Signal::SIGCHLD)).during(Step::Signals)
-}
-
 struct Init<'a> {
     agent: Pid,
     warden: &'a Channel,
     inbox: Inbox,
-    /// Signals that reached init from outside. While it shares the warden's process group, that tells a signal
+    lookout: Option<Lookout>,
+    /// Signals that reached init from outside. Since it shares the warden's process group, that tells a signal
     /// for the whole group from one for the warden alone. The kernel signals a group's newest member first.
     sent_to_group: SigSet,
 }
 
-impl Init<'_> {
+impl<'a> Init<'a> {
+    /// Leaves init with nothing that the agent lacks, and out of its sight.
+    fn retire(spec: &Spec, agent: Pid, warden: &'a Channel) -> Result<Self, Failure> {
+        spec.user.assume().during(Step::Privileges)?;
+        // A change of ids resets both of these. If the warden died earlier, its channel has closed.
+        prctl::set_dumpable(false).during(Step::Privileges)?;
+        prctl::set_pdeathsig(Signal::SIGKILL).during(Step::Signals)?;
+        let has_terminal = terminal::open_controlling().is_some();
+        let lookout = has_terminal.then(|| Lookout::post(agent, warden)).transpose().during(Step::Spawn)?;
+        let inbox = Inbox::open(&(signals::forwarded() | Signal::SIGCHLD)).during(Step::Signals)?;
+        Ok(Self { agent, warden, inbox, lookout, sent_to_group: SigSet::empty() })
+    }
+
     /// Returns when the agent or the warden has ended.
     fn serve(mut self) {
+        self.warden.send(&Event::Ready);
         while let Ok(has_order) = self.inbox.wait_with(self.warden) {
+            // A signal for the whole group reaches init before the order that it causes, so is read after it.
+            let order = has_order.then(|| self.warden.receive());
             self.read_signals();
             if self.reap() {
-                // The signal that ended the agent may have reached init only just now.
-                return self.read_signals();
+                return self.lookout.into_iter().for_each(Lookout::dismiss);
             }
-            if has_order {
-                let Some(order) = self.warden.receive() else { return };
-                let _ = self.obey(order);
+            match order {
+                Some(Some(order)) => _ = self.obey(order),
+                Some(None) => return,
+                None => {}
             }
         }
     }
@@ -113,22 +118,22 @@ impl Init<'_> {
         while let Some((signal, info)) = self.inbox.next() {
             // No process can forge these two codes, and a sender outside the namespace has no number.
             let from_outside = [libc::SI_USER, libc::SI_KERNEL].contains(&info.ssi_code) && info.ssi_pid == 0;
-            if from_outside && getpgrp() != self.agent {
+            if from_outside {
                 self.sent_to_group.add(signal);
-            } else if info.ssi_code == libc::SI_KERNEL {
-                self.warden.send(&Event::FromTerminal(signal as i32));
             }
         }
     }
 
     /// Says whether the agent has ended.
-    fn reap(&self) -> bool {
+    fn reap(&mut self) -> bool {
         let flags =
             WaitPidFlag::WNOHANG | WaitPidFlag::WUNTRACED | WaitPidFlag::WCONTINUED | WaitPidFlag::__WALL;
         while let Ok(Some((pid, status))) = process::wait_for_child(None, flags) {
+            let has_ended = status.stopped_signal().is_none() && !status.continued();
+            self.lookout.take_if(|lookout| has_ended && lookout.0 == pid);
             if pid == self.agent {
                 self.warden.send(&Event::Status(status.into_raw()));
-                if status.stopped_signal().is_none() && !status.continued() {
+                if has_ended {
                     return true;
                 }
             }
@@ -145,6 +150,9 @@ impl Init<'_> {
                 if whole_group { killpg(self.agent, signal) } else { kill(self.agent, signal) }
             }
             Order::SignalGroup(number) => killpg(self.agent, Signal::try_from(number)?),
+            Order::Disregard(number) => {
+                Signal::try_from(number).map(|signal| self.sent_to_group.remove(signal))
+            }
             Order::Orphan => setsid().map(drop),
         }
     }

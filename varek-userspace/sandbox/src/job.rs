@@ -30,9 +30,9 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn new(init: Channel, init_pid: Pid, agent: Pid) -> nix::Result<Self> {
+    pub fn new(init: Channel, agent: Pid) -> nix::Result<Self> {
         let inbox = Inbox::open(&signals::forwarded())?;
-        let terminal = Terminal::controlling(init_pid, agent);
+        let terminal = Terminal::controlling(agent);
         Ok(Self { init, inbox, terminal, agent_is_stopped: false, told_to_stop: false })
     }
 
@@ -54,7 +54,7 @@ impl Job {
             match has_event.then(|| self.init.receive()) {
                 Some(None) => break,
                 Some(Some(Event::Status(raw))) => last = self.on_status(ExitStatus::from_raw(raw)),
-                Some(Some(Event::FromTerminal(number))) => share_with_job(number),
+                Some(Some(Event::FromTerminal(number))) => self.share(number),
                 _ => {}
             }
         }
@@ -136,11 +136,12 @@ impl Job {
         (self.agent_is_stopped, self.told_to_stop) = (false, false);
         self.init.send(&Order::SignalGroup(SIGCONT as i32));
     }
-}
 
-/// Had the terminal not been lent, the rest of the job would have got these too: Ctrl-C ends a calling script.
-fn share_with_job(number: i32) {
-    if let Ok(signal @ (SIGINT | SIGQUIT | SIGHUP | SIGWINCH)) = Signal::try_from(number) {
-        let _ = kill(OWN_GROUP, signal);
+    /// Had the terminal not been lent, the rest of the job would have got these too: Ctrl-C ends a calling script.
+    fn share(&self, number: i32) {
+        if let Ok(signal @ (SIGINT | SIGQUIT | SIGHUP | SIGWINCH)) = Signal::try_from(number) {
+            let _ = kill(OWN_GROUP, signal);
+            self.init.send(&Order::Disregard(number));
+        }
     }
 }

@@ -13,6 +13,7 @@ mod identity;
 mod init;
 mod isolation;
 mod job;
+mod lookout;
 mod mounts;
 mod program;
 mod run;

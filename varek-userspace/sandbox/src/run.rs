@@ -194,7 +194,7 @@ fn spawn(spec: &Spec, signals: CallerSignals) -> Result<Paused, Error> {
         listener: Some(copy(confined.listener)?),
         root: copy(confined.root)?,
         sock_diag: copy(confined.sock_diag)?,
-        run: Running { job: Job::new(channel, init.pid, agent).during(Step::Signals)?, init, report },
+        run: Running { job: Job::new(channel, agent).during(Step::Signals)?, init, report },
         gate,
         agent,
         inherited,

@@ -60,6 +60,10 @@ impl Inbox {
         Some((Signal::try_from(info.ssi_signo as i32).ok()?, info))
     }
 
+    pub fn wait(&self) -> nix::Result<()> {
+        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE).map(drop)
+    }
+
     /// Waits for a signal or a message, and says whether the channel can be read.
     pub fn wait_with(&self, channel: &Channel) -> nix::Result<bool> {
         let mut sources = [channel.as_fd(), self.0.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));

@@ -7,13 +7,12 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::sys::signal::killpg;
 use nix::sys::stat::Mode;
-use nix::unistd::{Pid, getpgrp, setpgid, tcgetpgrp, tcsetpgrp};
+use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
 
 use crate::run::is_pipe;
 
 pub struct Terminal {
     device: OwnedFd,
-    init: Pid,
     agent: Pid,
     /// Whether the agent gets the terminal whenever the job has it. In a pipeline it must first try to use it.
     wanted: bool,
@@ -22,11 +21,10 @@ pub struct Terminal {
 }
 
 impl Terminal {
-    pub fn controlling(init: Pid, agent: Pid) -> Option<Self> {
-        let device =
-            open("/dev/tty", OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC, Mode::empty()).ok()?;
+    pub fn controlling(agent: Pid) -> Option<Self> {
+        let device = open_controlling()?;
         let wanted = tcgetpgrp(stdin()).is_ok() && !is_pipe(libc::STDOUT_FILENO);
-        Some(Self { device, init, agent, wanted, in_foreground: false })
+        Some(Self { device, agent, wanted, in_foreground: false })
     }
 
     /// Call when the job starts or goes on, in the foreground or not.
@@ -66,7 +64,7 @@ impl Terminal {
         if self.is_lent()
             && tcgetpgrp(&self.device).and_then(|holder| killpg(holder, None)) == Err(Errno::ESRCH)
         {
-            let _ = tcsetpgrp(&self.device, getpgrp());
+            self.move_to(getpgrp());
         }
     }
 
@@ -74,9 +72,12 @@ impl Terminal {
         tcgetpgrp(&self.device) == Ok(group)
     }
 
-    /// Init goes along, to report the terminal's signals. This fails only if the terminal or the run has gone.
+    /// This fails only if the terminal or the group has gone.
     fn move_to(&self, group: Pid) {
-        let _ = setpgid(self.init, group);
         let _ = tcsetpgrp(&self.device, group);
     }
+}
+
+pub fn open_controlling() -> Option<OwnedFd> {
+    open("/dev/tty", OFlag::O_RDONLY | OFlag::O_NONBLOCK | OFlag::O_CLOEXEC, Mode::empty()).ok()
 }

@@ -1,14 +1,13 @@
 //! Landlock behind the mediator.
 //!
-//! The mediator performs the agent's file calls, so the agent itself needs almost no rights. It keeps those for
-//! what only it can do: launching, opening its own terminal, and naming a socket.
+//! The mediator performs the agent's file and socket calls, so the agent itself keeps only the right to launch.
 
 mod reach;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use landlock::{
-    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset, RulesetAttr,
+    ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset, RulesetAttr,
     RulesetCreated, RulesetCreatedAttr, RulesetError, Scope,
 };
 pub use reach::may_launch_beneath;
@@ -40,8 +39,14 @@ impl Backstop {
 
         // Later versions add device ioctls and reaching Unix sockets, which the agent does itself.
         let files = AccessFs::from_all(ABI::from(abi.min(3)));
+        let tcp = AccessNet::from_all(ABI::from(abi.min(4)));
         let mut rights: Vec<String> = files.iter().map(|right| format!("{right:?}")).collect();
-        let base = || Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(files);
+        rights.extend(tcp.iter().map(|right| format!("{right:?}")));
+        let base = || {
+            let ruleset =
+                Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(files)?;
+            if tcp.is_empty() { Ok(ruleset) } else { ruleset.handle_access(tcp) }
+        };
         // Some kernels claim the version that scopes signals and then reject the flag.
         let mut ruleset = match base()?.scope(Scope::Signal).and_then(Ruleset::create) {
             Ok(scoped) => {
@@ -51,34 +56,18 @@ impl Backstop {
             Err(_) => base()?.create()?,
         };
 
-        // The kernel opens a program for reading as well.
-        let launch = AccessFs::Execute | AccessFs::ReadFile;
         let programs =
             launch_chain(&spec.program).chain(LOADERS.map(PathBuf::from)).filter(|file| file.is_file());
-        for path in programs.chain(reach::anchors(layers, reach::launches)) {
-            ruleset = grant(ruleset, &path, launch)?;
+        // What init cannot open, the agent cannot launch.
+        for object in programs.chain(reach::launch_anchors(layers)).flat_map(PathFd::new) {
+            // The kernel opens a program for reading as well.
+            ruleset = ruleset.add_rule(PathBeneath::new(object, AccessFs::Execute | AccessFs::ReadFile))?;
         }
-        for folder in reach::anchors(layers, reach::creates) {
-            ruleset = grant(ruleset, &folder, AccessFs::MakeSock.into())?;
-        }
-        ruleset = grant(ruleset, Path::new("/dev/tty"), AccessFs::ReadFile | AccessFs::WriteFile)?;
         Ok(Self(Some(ruleset), Landlock::Enforced { abi, rights }))
     }
 
     pub fn enforce(self) -> Result<Landlock, RulesetError> {
         self.0.map(RulesetCreated::restrict_self).transpose()?;
         Ok(self.1)
-    }
-}
-
-/// What init cannot open, the agent cannot use.
-fn grant(
-    ruleset: RulesetCreated,
-    path: &Path,
-    rights: BitFlags<AccessFs>,
-) -> Result<RulesetCreated, RulesetError> {
-    match PathFd::new(path) {
-        Ok(object) => ruleset.add_rule(PathBeneath::new(object, rights)),
-        Err(_) => Ok(ruleset),
     }
 }

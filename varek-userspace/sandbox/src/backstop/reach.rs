@@ -15,12 +15,8 @@ pub fn may_launch_beneath(layers: &Layers, folder: &Path) -> bool {
     layers.0.iter().all(|layer| allowed(layer, launches).any(|pattern| overlaps(literal(pattern.0.first()))))
 }
 
-pub fn launches(rule: &Rule) -> bool {
+fn launches(rule: &Rule) -> bool {
     rule.kind == Kind::Exec
-}
-
-pub fn creates(rule: &Rule) -> bool {
-    rule.kind == Kind::Path && rule.flags.holds_for_open(flags::MAKE)
 }
 
 fn removes(rule: &Rule) -> bool {
@@ -28,13 +24,13 @@ fn removes(rule: &Rule) -> bool {
     rule.kind == Kind::Path && words.into_iter().any(|word| rule.flags.holds_for_open(word))
 }
 
-/// Folders beneath which lies everything that the policy's chosen allow rules cover. Landlock's rules are bound
+/// Folders beneath which lies everything that the policy allows to be launched. Landlock's rules are bound
 /// to inodes, so each is one that exists and that the run cannot replace.
-pub fn anchors(layers: &Layers, chosen: fn(&Rule) -> bool) -> BTreeSet<PathBuf> {
+pub fn launch_anchors(layers: &Layers) -> BTreeSet<PathBuf> {
     let Some(policy) = layers.0.iter().find(|layer| layer.role == Role::Policy) else {
         return BTreeSet::from(["/".into()]);
     };
-    let mut starts: Vec<&Path> = allowed(policy, chosen).map(literal_folder).collect();
+    let mut starts: Vec<&Path> = allowed(policy, launches).map(literal_folder).collect();
     starts.sort_unstable();
     starts.dedup_by(|folder, earlier| folder.starts_with(*earlier) && is_plain_folder(earlier));
 

@@ -24,10 +24,13 @@ pub fn compile(description: &Description, placement: &Placement) -> Vec<Instruct
 
     // Each range of numbers that are treated alike, by its first. x32's calls fall in the last.
     let mut ranges = vec![(0, NO_SUCH_CALL)];
-    for call in description.calls.iter().filter(|call| call.number != hottest) {
-        let target = compiler.call(call);
+    for call in description.calls {
         ranges.pop_if(|(first, _)| *first == call.number);
-        ranges.extend([(call.number, target), (call.number + 1, NO_SUCH_CALL)]);
+        // The hottest never gets as far as the search.
+        if call.number != hottest {
+            ranges.push((call.number, compiler.call(call)));
+        }
+        ranges.push((call.number + 1, NO_SUCH_CALL));
     }
     ranges.dedup_by_key(|(_, target)| *target);
     let others = compiler.search(&ranges);
