@@ -2,11 +2,12 @@
 
 mod daemon;
 mod evidence;
+mod host;
 mod policy;
 mod run;
 
 use std::fmt::Display;
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -15,7 +16,7 @@ use clap::Parser;
 const BAD_INPUT: u8 = 2;
 
 #[derive(Parser)]
-#[command(version, about)]
+#[command(name = "varek", version, about)]
 enum Command {
     /// Run a command under a policy, and leave a signed record of what it did
     Run(Box<run::Arguments>),
@@ -25,6 +26,8 @@ enum Command {
     Evidence(evidence::Command),
     /// Load the hooks for this host's runs, and serve their metrics
     Daemon(daemon::Arguments),
+    #[command(flatten)]
+    Host(host::Command),
 }
 
 fn main() -> ExitCode {
@@ -42,13 +45,27 @@ fn main() -> ExitCode {
         Command::Policy(command) => command.execute(),
         Command::Evidence(command) => command.execute(),
         Command::Daemon(command) => command.execute(),
+        Command::Host(command) => command.execute(),
     };
     outcome.unwrap_or_else(|error| complain(format_args!("{error:#}"), BAD_INPUT))
 }
 
 /// Unlike `eprintln`, survives a standard error that has been closed.
 fn say(message: impl Display) {
-    let _ = std::io::stderr().write_all(format!("varek: {message}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("varek: {message}\n").as_bytes());
+}
+
+/// A reader that leaves early, as `head` does, is no error.
+fn print(text: &str) -> io::Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written,
+    }
+}
+
+/// 0 for yes, 1 for no.
+fn status_of(yes: bool) -> ExitCode {
+    ExitCode::from(u8::from(!yes))
 }
 
 fn complain(message: impl Display, status: u8) -> ExitCode {

@@ -4,6 +4,7 @@
 //! While the command runs, the mediator's threads and the ring's reader hand their decisions to one scribe.
 
 mod backend;
+mod doctor;
 mod error;
 mod hooks;
 mod kernel;
@@ -13,9 +14,11 @@ mod rules;
 mod run;
 mod scribe;
 mod table;
+mod trial;
 mod watch;
 
 pub use backend::Choice;
+pub use doctor::{Diagnosis, Finding, diagnose};
 pub use error::Error;
 pub use run::{Ended, Request, run};
 pub use varek_daemon::Backend;

@@ -5,13 +5,14 @@ mod export;
 mod refusals;
 mod runs;
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use varek_evidence::{AuditOptions, PublicKey, RunInfo, find_stream};
 use varek_policy::Places;
+
+use crate::print;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -94,12 +95,4 @@ pub fn find_log(log: Option<&Path>, run: Option<&str>) -> anyhow::Result<PathBuf
 
 fn seconds(text: &str) -> anyhow::Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
-}
-
-/// A reader that leaves early, as `head` does, is no error.
-fn print(text: &str) -> io::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written,
-    }
 }
