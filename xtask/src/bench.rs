@@ -12,6 +12,8 @@ use crate::vm::{self, Job, Machine, Series};
 use crate::{cache, workspace};
 
 const EVIDENCE: &str = "evidence";
+const EVIDENCE_TARGETS: &str = "Targets: a write takes at most 1000 ns, or 3x SHA-256. An audit takes at most \
+    5x sha256sum, in under 50 MB however long the stream.";
 const SANDLOCK_VERSION: &str = "0.9";
 
 #[derive(clap::Args)]
@@ -51,7 +53,7 @@ pub fn main(args: &Args) -> Result<u8> {
     if wanted(EVIDENCE) {
         let mut cargo = workspace::cargo();
         cargo.args(["run", "--quiet", "--release", "--package", "varek-evidence", "--example", "throughput"]);
-        println!("== evidence: wall-clock time\n");
+        println!("== evidence on this host\n\n{EVIDENCE_TARGETS}\n");
         succeeded &= cargo.status()?.success();
         println!();
     }

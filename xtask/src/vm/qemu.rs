@@ -11,6 +11,8 @@ use crate::cache;
 use crate::tools::{self, Run, require};
 
 const PROGRAM: &str = "qemu-system-x86_64";
+/// Until its generator is seeded, a kernel takes a slow path for every random number, and `getrandom` waits.
+const CPU: &str = "qemu64,+rdrand";
 const DISK_BYTES: u64 = 8 << 30;
 
 /// `norandmaps` lets the emulator reuse translated code, which halves the cost of starting a process.
@@ -39,7 +41,7 @@ pub fn start(machine: &Machine, share: &Path) -> Result<Qemu> {
     // In qemu's options a comma is written twice.
     let escape = |path: &Path| path.display().to_string().replace(',', ",,");
     let mut qemu = command()?;
-    qemu.args(["-accel", "tcg", "-cpu", "qemu64", "-nodefaults", "-no-user-config", "-no-reboot"])
+    qemu.args(["-accel", "tcg", "-cpu", CPU, "-nodefaults", "-no-user-config", "-no-reboot"])
         .args(["-nic", "none", "-display", "none", "-serial", "stdio"])
         .args(["-smp", &machine.smp.to_string(), "-m", &machine.memory.to_string()])
         .arg("-kernel")

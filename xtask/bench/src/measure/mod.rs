@@ -5,9 +5,10 @@ mod turn;
 use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs, thread};
+use std::{env, fs};
 
 use anyhow::{Result, ensure};
+use nix::sys::socket::{Backlog, listen};
 
 use crate::figures::{Cost, Figures};
 use crate::peers::Peer::{self, *};
@@ -33,6 +34,8 @@ pub struct Bench {
     pub args: Args,
     pub site: Site,
     pub port: u16,
+    /// Emptied between turns: accepting meanwhile would shift work to and from the caller.
+    listener: TcpListener,
     workloads: Vec<Workload>,
     figures: Figures,
     /// Turns that failed, and are not tried again.
@@ -45,12 +48,14 @@ pub fn main(args: Args) -> Result<()> {
     let site = Site { root: scratch.path().to_owned(), quick: args.quick };
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let port = listener.local_addr()?.port();
-    thread::spawn(move || listener.incoming().for_each(drop));
+    listen(&listener, Backlog::MAXCONN)?;
+    listener.set_nonblocking(true)?;
 
     let workloads = args.workloads();
     site.prepare(&workloads)?;
     site.write_policies(if place == Place::Guest { "network shared" } else { "" }, port)?;
-    let mut bench = Bench { args, site, port, workloads, figures: Figures::default(), failed: Vec::new() };
+    let mut bench =
+        Bench { args, site, port, listener, workloads, figures: Figures::default(), failed: Vec::new() };
     let unit = match place {
         Place::Host => {
             bench.compare(&[Unconfined, Landlock, Bubblewrap, Floor, Sandlock, Varek, VarekManyRules]);
@@ -107,21 +112,30 @@ impl Bench {
 
     /// Round by round, so that a slow spell of the machine's falls on every peer alike.
     fn compare(&mut self, peers: &[Peer]) {
-        let rounds = if self.args.place == Place::Guest { 1 } else { self.site.size(7, 3) };
+        // Counts of single calls and starts repeat; those of whole programs vary a little.
+        let (rounds, job_rounds) = match self.args.place {
+            Place::Host => (self.site.size(7, 3), self.site.size(5, 3)),
+            Place::Guest => (1, self.site.size(3, 1)),
+        };
         if peers.contains(&Varek) {
             // Starts the daemon, makes the key and fills the table cache.
             self.attempt(Varek, &[], |bench| turn::succeed(&mut Varek.command(bench, Path::new(turn::TRUE))));
         }
         let calls = self.of_kind(Kind::Call);
+        self.warm_up(peers, &calls);
         self.rounds(rounds, peers, &calls, Self::calls);
         for job in self.of_kind(Kind::Job) {
-            if peers.contains(&Unconfined) {
-                // Fills the page cache.
-                self.attempt(Unconfined, &[job], |bench| bench.inside(Unconfined, &[job]).map(drop));
-            }
-            self.rounds(rounds, peers, &[job], Self::job);
+            self.warm_up(peers, &[job]);
+            self.rounds(job_rounds, peers, &[job], Self::job);
         }
         self.rounds(rounds, peers, &self.of_kind(Kind::Start), Self::starts);
+    }
+
+    /// The first peer should not pay for filling the kernel's caches.
+    fn warm_up(&mut self, peers: &[Peer], workloads: &[Workload]) {
+        if peers.contains(&Unconfined) {
+            self.attempt(Unconfined, workloads, |bench| bench.inside(Unconfined, workloads).map(drop));
+        }
     }
 
     fn rounds(

@@ -96,6 +96,7 @@ impl Bench {
         command.args(workloads.iter().map(Workload::to_string));
         let mut report = Report::default();
         report.overall = self.overall(|| self.converse(command, &mut report))?;
+        while self.listener.accept().is_ok() {}
         ensure!(report.costs.len() == workloads.len(), "some workloads gave no figure");
         Ok(report)
     }

@@ -12,12 +12,18 @@ use anyhow::Result;
 use nix::errno::Errno;
 use nix::fcntl::{self, OFlag};
 use nix::libc;
+use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::sys::stat::{self, Mode};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 use varek_sys::mediate::{Listener, Notification};
 
 pub fn run(command: Vec<OsString>) -> Result<()> {
+    // Handing over a descriptor can wake the caller on an idle CPU, which costs four times the rest.
+    let mut one_cpu = CpuSet::new();
+    one_cpu.set(sched_getcpu()?)?;
+    sched_setaffinity(Pid::from_raw(0), &one_cpu)?;
+
     let (hand_over, listener) = mpsc::channel();
     // The filter holds for this thread and its child only.
     thread::spawn(move || {
