@@ -83,7 +83,7 @@ pub fn skip(why: &str) {
 
 /// How long anything may take before it counts as hung.
 pub fn patience() -> Duration {
-    Duration::from_secs((if in_vm() { 120 } else { 60 }) * count(1, 40) as u64)
+    Duration::from_secs(count(60, 3600) as u64)
 }
 
 #[track_caller]

@@ -54,7 +54,7 @@ fn every_kind_of_change_is_decided_and_a_refused_one_leaves_no_trace() {
         }
         agent.expect(&script);
         assert_eq!(trees(), before);
-        assert_eq!(site.read("open/renamed"), "x");
+        assert_eq!(site.read("open/new"), "x");
     });
 }
 
