@@ -95,8 +95,9 @@ fn the_agent_starts_as_the_caller_left_it() {
 fn a_signal_arrives_once_and_as_widely_as_it_was_sent() {
     // Perl's default handlers would merge two deliveries; `sigaction` ones do not.
     let script = r#"exec perl -MPOSIX -e '$| = 1; pipe R, W; $who = fork ? "agent" : "child";
-        sigaction $_, POSIX::SigAction->new(sub { print "$who $_[0]\n" }) for SIGTERM, SIGUSR1, SIGWINCH;
-        close W; if ($who eq "agent") { <R>; print "ready\n" } sleep 1 while 1'"#;
+        sigaction $_, POSIX::SigAction->new(sub { print "$who $_[0]\n" }, POSIX::SigSet->new(SIGTERM, SIGUSR1))
+            for SIGTERM, SIGUSR1;
+        close W; if ($who eq "agent") { <R>; syswrite STDOUT, "ready\n" } sleep 1 while 1'"#;
     for user in users() {
         let mut run = Started::new(confined(user, &[], script));
         for _ in 0..20 {

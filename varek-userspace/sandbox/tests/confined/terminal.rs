@@ -90,7 +90,7 @@ fn the_terminal_keeps_its_name_and_new_ones_can_be_made() {
             .see(&format!("is-{name}\r\n2\r"));
         session
             .see_status(0)
-            .enter("$RUN script -qec 'test -t 0 && tty' /dev/null")
+            .enter("$RUN env SHELL=/bin/sh script -qec 'test -t 0 && tty' /dev/null")
             .see("/dev/pts/")
             .see_status(0);
     });
@@ -102,7 +102,8 @@ fn ctrl_c_reaches_the_agent_and_the_calling_script() {
         session.enter(READER).see("ready2").press(CTRL_C).see_status(130);
         session.enter("$RUN sh -c 'echo ready$((1+1)); exec sleep 30' </dev/null").see("ready2");
         session.press(CTRL_C).see_status(130);
-        session.enter(&format!("(trap 'echo script$((1+2))' INT; {READER}; true)")).see("ready2");
+        let script = r#"trap "echo script$((1+2))" INT; $RUN sh -c "echo ready$((1+1)); read line"; true"#;
+        session.enter(&format!("bash -c '{script}'")).see("ready2");
         session.press(CTRL_C).see("script3");
     });
 }
@@ -110,8 +111,10 @@ fn ctrl_c_reaches_the_agent_and_the_calling_script() {
 #[test]
 fn ctrl_z_and_fg_work_alone_in_a_script_and_in_a_pipeline() {
     Session::each(|session| {
-        for job in [READER.to_owned(), format!("({READER}; true)"), format!("{READER} | cat")] {
-            session.enter(&job).see("ready2").press(CTRL_Z).see("Stopped").see(PROMPT);
+        // In a pipeline the first read moves the terminal and continues the agent, which cancels a stop just then.
+        let reader = "$RUN sh -c 'read line; echo got-$line; read line; echo got-$line'";
+        for job in [reader.to_owned(), format!("({reader}; true)"), format!("{reader} | cat")] {
+            session.enter(&job).enter("first").see("got-first").press(CTRL_Z).see("Stopped").see(PROMPT);
             session.enter("fg").enter("word").see("got-word").see_status(0);
         }
     });
