@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Fault, choose_from, shown};
 use crate::files::read_text;
+use crate::load::builtin;
 use crate::syntax::lexer;
 use crate::{Error, printable};
 
@@ -16,6 +17,7 @@ const KEYS: &[&str] = &["policy", "log_dir", "sign_key", "anchor", "spool", "run
 /// Relative paths are taken from the file's own folder, never from the workspace.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
+    /// A file, or the name of a built-in pack.
     pub policy: Option<PathBuf>,
     pub log_dir: Option<PathBuf>,
     pub sign_key: Option<PathBuf>,
@@ -46,6 +48,9 @@ impl Config {
             seen.push(key);
             let place = (!value.is_empty()).then(|| path.with_file_name(OsStr::from_bytes(value)));
             match key {
+                "policy" if builtin::all().any(|(name, _)| name.as_bytes() == value) => {
+                    config.policy = Some(OsStr::from_bytes(value).into());
+                }
                 "policy" => config.policy = place,
                 "log_dir" => config.log_dir = place,
                 "sign_key" => config.sign_key = place,

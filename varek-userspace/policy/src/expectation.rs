@@ -53,7 +53,10 @@ pub enum Probe {
 }
 
 impl Probe {
-    /// A write is asked as a shell's `>` makes it. The error says what is wrong with the target.
+    /// The flags with which a write is asked: those of a shell's `>`.
+    pub const WRITE: u32 = flags::WRONLY | flags::CREAT | flags::TRUNC;
+
+    /// The error says what is wrong with the target.
     pub fn new(access: Access, target: &[u8], arguments: &[Vec<u8>]) -> Result<Self, String> {
         if access != Access::Exec && !arguments.is_empty() {
             return Err("only `exec` takes arguments; put a target with spaces in double quotes".into());
@@ -68,7 +71,7 @@ impl Probe {
         };
         Ok(match access {
             Access::Read => Self::Open { path, flags: 0 },
-            Access::Write => Self::Open { path, flags: flags::WRONLY | flags::CREAT | flags::TRUNC },
+            Access::Write => Self::Open { path, flags: Self::WRITE },
             Access::Lookup => Self::Lookup { path },
             Access::Exec => Self::Exec { argv: [std::slice::from_ref(&path), arguments].concat(), path },
             Access::Connect => match target.strip_prefix(b"unix:") {
@@ -87,6 +90,15 @@ impl Probe {
             Self::Unix { path } => Question::Unix { path },
             Self::Connect(address) => Question::Connect(*address),
             Self::Listen(address) => Question::Listen(*address),
+        }
+    }
+
+    /// What the question is about, safe to print.
+    pub fn object(&self) -> String {
+        match self {
+            Self::Open { path, .. } | Self::Lookup { path } | Self::Exec { path, .. } => printable(path),
+            Self::Unix { path } => format!("unix:{}", printable(path)),
+            Self::Connect(address) | Self::Listen(address) => address.to_string(),
         }
     }
 

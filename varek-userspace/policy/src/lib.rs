@@ -1,5 +1,6 @@
 //! The policy language: syntax, diagnostics and layers.
 
+mod advice;
 mod assemble;
 mod config;
 mod error;
@@ -12,7 +13,8 @@ mod model;
 mod places;
 mod syntax;
 
-pub use assemble::{Effective, Request, assemble};
+pub use advice::Draft;
+pub use assemble::{Effective, Request, assemble, outer_bounds, policy_file};
 pub use config::Config;
 pub use error::{Error, printable};
 pub use expectation::{Access, Expectation, Probe};
@@ -20,8 +22,8 @@ pub use files::read_text;
 pub use links::resolve;
 pub use lint::{Severity, Warning, lint};
 pub use load::PACK_ENDINGS;
-pub use load::builtin::{PACKS, PROFILES};
+pub use load::builtin::{PACKS, PROFILES, is_built_in};
 pub use load::headers::about;
 pub use model::*;
-pub use places::Places;
+pub use places::{Places, make_open_folder};
 pub use syntax::{MAX_POLICY_BYTES, MAX_RULES, parse_layer, quote};

@@ -1,7 +1,8 @@
 //! Where VAREK keeps its own files.
 
-use std::env;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{self, Path, PathBuf};
+use std::{env, fs};
 
 use nix::unistd::{Uid, User};
 
@@ -17,7 +18,7 @@ pub(crate) const USER_CONFIG_DIR: &str = ".config/varek";
 const CONFIG_NAME: &str = "varek.conf";
 const KEY_NAME: &str = "log.key";
 
-/// Every path is absolute; none need exist yet.
+/// Every path is absolute, except a `policy` that names a built-in pack; none need exist yet.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Places {
     pub state_dir: PathBuf,
@@ -41,7 +42,12 @@ impl Places {
         let moved = variable("VAREK_STATE_DIR")?;
         let mut places = match &moved {
             Some(folder) => Self::beneath(folder, folder),
-            None if Uid::effective().is_root() => Self::system(),
+            None if Uid::effective().is_root() => {
+                // Left to whoever makes the key, the folder would be private, and every other user's run would be
+                // refused for want of a look at the ceiling. Where it cannot be made, the key's own error says so.
+                let _ = make_open_folder(Path::new(SYSTEM_CONFIG_DIR));
+                Self::system()
+            }
             None => Self::beneath(
                 &user_folder("XDG_STATE_HOME", USER_STATE_DIR)?,
                 &user_folder("XDG_CONFIG_HOME", USER_CONFIG_DIR)?,
@@ -54,7 +60,8 @@ impl Places {
             places.config = named;
         } else if !places.config.exists() {
             // The host's choice of policy serves everyone, but its log folder and key are root's.
-            let host = Config::read(&Self::system().config)?;
+            let host = Self::system().config;
+            let host = if host.exists() { Config::read(&host)? } else { Config::default() };
             places.policy = host.policy;
             places.packs_dir = host.packs_dir.unwrap_or(places.packs_dir);
             return Ok(places);
@@ -86,6 +93,16 @@ impl Places {
             ..Self::default()
         }
     }
+}
+
+/// Makes a missing folder that everyone can search, whatever the umask. An existing one is left as it is.
+pub fn make_open_folder(folder: &Path) -> Result<(), Error> {
+    if folder.is_dir() {
+        return Ok(());
+    }
+    fs::create_dir_all(folder)
+        .and_then(|()| fs::set_permissions(folder, fs::Permissions::from_mode(0o755)))
+        .map_err(|cause| Error::file("make", folder, cause))
 }
 
 fn variable(name: &str) -> Result<Option<PathBuf>, Error> {

@@ -50,7 +50,7 @@ pub fn lines(
         // A stream's later segments, and the compressed form of each.
         keystone.lines.add("deny path glob", &file, ".[0-9]*", OWN);
     }
-    for file in policies.iter().chain(&own.policy) {
+    for file in policies.iter().chain(&own.policy).filter(|file| file.is_absolute()) {
         // `/dev/stdin` may be a file in disguise, or a pipe that has no name to protect.
         let real = file.canonicalize().ok();
         let is_descriptor = file.starts_with("/dev") || file.starts_with("/proc");

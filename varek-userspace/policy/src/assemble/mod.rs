@@ -103,13 +103,6 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
         files.append(&mut loader.files);
         layers.push(Layer { role: Role::Ceiling, rules: ceiling.rules });
     }
-    let lenient = request.dry_run.then(|| {
-        let mut document = Document::default();
-        Loader::new(&site).read(&Source::BuiltIn("dry-run"), Import::File, &mut document)?;
-        derive(&mut document.rules);
-        Ok(document.rules)
-    });
-    let lenient = lenient.transpose()?;
 
     let mut keystone = Document::default();
     let mut lines = keystone::lines(request, &site, &files, &mut resolver)?;
@@ -117,12 +110,9 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
     Loader::new(&site).read_lines("keystone", lines, &mut keystone)?;
     layers.insert(0, Layer { role: Role::Keystone, rules: keystone.rules });
 
-    let ending_in = |mut layers: Vec<Layer>, rules| {
-        layers.push(Layer { role: Role::Policy, rules });
-        Arc::new(Layers(layers))
-    };
-    let lenient = lenient.map(|rules| ending_in(layers.clone(), rules));
-    let real = ending_in(layers, policy.rules);
+    layers.push(Layer { role: Role::Policy, rules: policy.rules });
+    let real = Arc::new(Layers(layers));
+    let lenient = request.dry_run.then(|| outer_bounds(request, &real).map(Arc::new)).transpose()?;
 
     for path in expectations.iter_mut().filter_map(|expectation| expectation.probe.path_mut()) {
         *path = resolver.walk(path).end;
@@ -150,12 +140,19 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
     })
 }
 
+/// The layers with their policy replaced by one that refuses only credentials: what a dry run enforces, and what no
+/// advice may propose to open.
+pub fn outer_bounds(request: &Request, layers: &Layers) -> Result<Layers, Error> {
+    let (site, mut lenient) = (Site::of(request)?, Document::default());
+    Loader::new(&site).read(&Source::BuiltIn("dry-run"), Import::File, &mut lenient)?;
+    derive::derive(&mut lenient.rules, &site, request.uid == 0, None, &mut Resolver::default());
+    let outer = layers.0.iter().filter(|layer| layer.role != Role::Policy).cloned();
+    Ok(Layers(outer.chain([Layer { role: Role::Policy, rules: lenient.rules }]).collect()))
+}
+
 impl Site {
-    fn of(request: &Request) -> Result<Self, Error> {
-        let workspace = request
-            .workspace
-            .canonicalize()
-            .map_err(|cause| Error::file("work in", &request.workspace, cause))?;
+    pub(crate) fn of(request: &Request) -> Result<Self, Error> {
+        let workspace = resolve(&absolute(&request.workspace)?);
         let home = resolve(&Path::new("/").join(&request.home));
         let cache = if home.is_dir() && home.parent().is_some() {
             home.join(".cache/varek").join(&sha256_hex(as_bytes(&workspace))[..24])
@@ -176,6 +173,21 @@ fn sha256_hex(bytes: &[u8]) -> String {
     hex::encode(digest(&SHA256, bytes))
 }
 
+/// The file that holds the request's policy, unless that is built in.
+pub fn policy_file(request: &Request) -> Result<Option<PathBuf>, Error> {
+    match source(request)? {
+        Source::BuiltIn(_) => Ok(None),
+        Source::File(file) => absolute(&file).map(Some),
+    }
+}
+
+fn source(request: &Request) -> Result<Source, Error> {
+    match request.policy.as_ref().or(request.places.policy.as_ref()) {
+        Some(name) => Source::named(name.as_os_str(), &request.places.packs_dir),
+        None => Ok(Source::BuiltIn("baseline")),
+    }
+}
+
 /// The `--rule` lines, the policy and its profiles, with the policy's name and digest.
 fn read_policy(request: &Request, loader: &mut Loader) -> Result<(Document, String, String), Error> {
     let packs_dir = &request.places.packs_dir;
@@ -184,10 +196,7 @@ fn read_policy(request: &Request, loader: &mut Loader) -> Result<(Document, Stri
     loader.read_text("--rule".into(), None, lines.as_encoded_bytes(), &mut document)?;
     let mut front = document.rules.len();
 
-    let source = match request.policy.as_ref().or(request.places.policy.as_ref()) {
-        Some(name) => Source::named(name.as_os_str(), packs_dir)?,
-        None => Source::BuiltIn("baseline"),
-    };
+    let source = source(request)?;
     let sha256 = sha256_hex(&loader.read(&source, Import::File, &mut document)?);
 
     let mut add_profile = |loader: &mut Loader, profile: Source| {
@@ -230,7 +239,11 @@ fn ceilings(request: &Request) -> Result<Vec<PathBuf>, Error> {
     let host = match host.symlink_metadata() {
         Ok(_) => Some(host),
         Err(cause) if cause.kind() == ErrorKind::NotFound => None,
-        Err(cause) => return Err(Error::file("look for the host's ceiling at", &host, cause)),
+        Err(cause) => {
+            return Err(Error::Refused(format!(
+                "cannot tell whether this host has a ceiling: {cause}; have root run `chmod 755 {SYSTEM_CONFIG_DIR}`"
+            )));
+        }
     };
     Ok(host.into_iter().chain(request.ceiling.clone()).collect())
 }

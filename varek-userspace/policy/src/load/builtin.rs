@@ -24,3 +24,8 @@ pub(crate) fn all() -> impl Iterator<Item = (&'static str, &'static str)> {
 pub(crate) fn text(name: &str) -> Option<&'static str> {
     all().find(|&(known, _)| known == name).map(|(_, text)| text)
 }
+
+/// Whether a pack, a profile or a part of the baseline has this name.
+pub fn is_built_in(name: &str) -> bool {
+    all().any(|(known, _)| known.eq_ignore_ascii_case(name))
+}

@@ -42,6 +42,10 @@ impl crate::Origin {
     pub fn is_built_in(&self) -> bool {
         self.line == 0 || self.file.starts_with(BUILT_IN)
     }
+
+    pub(crate) fn is_from(&self, built_in: &str) -> bool {
+        self.file.strip_prefix(BUILT_IN) == Some(built_in)
+    }
 }
 
 pub(crate) enum Source {

@@ -1,0 +1,120 @@
+//! `varek policy diff`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Context;
+use serde_json::json;
+use varek_common::flags;
+use varek_policy::{Effective, Layers, Lookups, Probe, Role, printable};
+use varek_solver::{Widening, diff};
+
+use super::{Selection, answer};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A policy file, or a pack's name
+    old: PathBuf,
+    /// Likewise
+    new: PathBuf,
+    /// Print the answer as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// A call, in the words that `varek why` takes.
+struct Example {
+    access: &'static str,
+    target: Vec<u8>,
+    flags: Option<u32>,
+    arguments: Vec<Vec<u8>>,
+    remark: &'static str,
+}
+
+impl Args {
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        let (old, new) = (Selection::of(Some(self.old)).load()?, Selection::of(Some(self.new)).load()?);
+        // Each keystone closes its own policy's files. That is no difference between the two, so both get both.
+        let within_both = |policy: &Effective| {
+            let outer = [&old, &new]
+                .into_iter()
+                .flat_map(|side| &side.enforced.0)
+                .filter(|layer| layer.role != Role::Policy);
+            Layers(outer.chain(policy.enforced.0.last()).cloned().collect())
+        };
+        let widening =
+            diff(&within_both(&old), &within_both(&new)).context("cannot compare these policies")?;
+        let example = widening.map(Example::of);
+
+        let mut lines: Vec<_> = example.iter().map(Example::describe).collect();
+        let strictness =
+            |lookups| [Lookups::Pass, Lookups::Decide, Lookups::Strict].iter().position(|&it| it == lookups);
+        if strictness(new.settings.lookups) < strictness(old.settings.lookups) {
+            lines.push("wider: NEW's `lookups` setting lets through lookups that OLD decides".into());
+        }
+        let is_wider = !lines.is_empty();
+        if !is_wider {
+            lines.push("proved: NEW allows nothing that OLD refuses".into());
+        }
+        let settings_differ = old.settings != new.settings;
+        lines.extend(
+            settings_differ.then(|| "note: their settings or limits differ; see `varek policy show`".into()),
+        );
+        let json = self.json.then(|| {
+            let example = example.map(|Example { access, target, flags, arguments, .. }| {
+                let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+                let arguments: Vec<_> = arguments.iter().map(|argument| text(argument)).collect();
+                let flags = flags.map(|word| format!("{word:#x}"));
+                json!({ "access": access, "target": text(&target), "flags": flags, "arguments": arguments })
+            });
+            json!({ "wider": is_wider, "example": example, "settings_differ": settings_differ })
+        });
+        answer(!is_wider, &lines, json)
+    }
+}
+
+impl Example {
+    fn of(widening: Widening) -> Self {
+        let plain = |access, target| Self { access, target, flags: None, arguments: Vec::new(), remark: "" };
+        let launch = |path, argv: Vec<_>| Self {
+            arguments: argv.into_iter().skip(1).collect(),
+            ..plain("exec", path)
+        };
+        match widening {
+            Widening::Call(Probe::Open { path, flags }) => Self {
+                flags: Some(flags).filter(|word| ![0, Probe::WRITE].contains(word)),
+                ..plain(if flags & flags::WRITING == 0 { "read" } else { "write" }, path)
+            },
+            Widening::Call(Probe::Lookup { path }) => plain("lookup", path),
+            Widening::Call(Probe::Exec { path, argv }) => launch(path, argv),
+            Widening::Call(Probe::Unix { path }) => plain("connect", [b"unix:", &path[..]].concat()),
+            Widening::Call(Probe::Connect(address)) => plain("connect", address.to_string().into()),
+            Widening::Call(Probe::Listen(address)) => plain("listen", address.to_string().into()),
+            Widening::Name(name) => {
+                Self { remark: " (once names take effect)", ..plain("connect", name.into()) }
+            }
+            Widening::FirstLaunch { path, argv } => {
+                Self { remark: " (as a run's first command)", ..launch(path, argv) }
+            }
+            Widening::Map { path } => Self { remark: " (mapped as a library)", ..plain("exec", path) },
+        }
+    }
+
+    fn describe(&self) -> String {
+        let mut words = vec![self.access.to_owned(), shell_word(&self.target)];
+        words.extend(self.flags.map(|word| format!("--flags {word:#x}")));
+        words.extend(self.arguments.first().map(|_| "--".into()));
+        words.extend(self.arguments.iter().map(|argument| shell_word(argument)));
+        format!("wider: NEW allows this, and OLD does not{}\n  {}", self.remark, words.join(" "))
+    }
+}
+
+/// As bash reads it back, and safe to print.
+fn shell_word(bytes: &[u8]) -> String {
+    if !bytes.is_empty()
+        && bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+:=,@".contains(byte))
+    {
+        return printable(bytes);
+    }
+    format!("$'{}'", bytes.escape_ascii())
+}

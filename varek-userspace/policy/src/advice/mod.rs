@@ -1,0 +1,48 @@
+//! From calls back to rules: the line that would allow one, and a draft for a whole run.
+
+mod draft;
+mod fold;
+
+use std::net::SocketAddr;
+
+pub use draft::Draft;
+use varek_common::{Action, flags};
+
+use crate::{Probe, quote};
+
+impl Probe {
+    /// What a recorded call asked. `None` if no rule can name its object, as with a pipe.
+    pub fn of_call(action: Action, object: &[u8], flags: u32) -> Option<Self> {
+        let address = || str::from_utf8(object).ok()?.parse::<SocketAddr>().ok();
+        let absolute = |path: &[u8]| path.starts_with(b"/").then(|| path.to_vec());
+        Some(match action {
+            Action::Connect | Action::Send => match object.strip_prefix(b"unix:").unwrap_or(object) {
+                path @ [b'/', ..] => Self::Unix { path: path.to_vec() },
+                _ => Self::Connect(address()?),
+            },
+            Action::Bind => Self::Listen(address()?),
+            Action::Exec | Action::Map => Self::Exec { path: absolute(object)?, argv: Vec::new() },
+            _ if action.is_lookup() => Self::Lookup { path: absolute(object)? },
+            _ => Self::Open { path: absolute(object)?, flags },
+        })
+    }
+
+    /// The line that allows this on its one object. It is safe to print, and holds no single quote.
+    pub fn rule(&self) -> Option<String> {
+        Some(match self {
+            Self::Open { path, flags } if flags & flags::WRITING != 0 => {
+                format!("allow path exact {}", quote(path)?)
+            }
+            // A program that looks at a file usually reads it next.
+            Self::Open { path, .. } | Self::Lookup { path } => {
+                format!("allow path exact {} readonly", quote(path)?)
+            }
+            Self::Exec { path, .. } => format!("allow exec {}", quote(path)?),
+            Self::Unix { path } => format!("allow host {}", quote(&[b"unix:", &path[..]].concat())?),
+            Self::Connect(address) => format!("allow host {}", SocketAddr::new(address.ip(), address.port())),
+            Self::Listen(address) => {
+                format!("allow listen {}", SocketAddr::new(address.ip(), address.port()))
+            }
+        })
+    }
+}
