@@ -3,8 +3,10 @@
 mod daemon;
 mod evidence;
 mod host;
+mod live;
 mod policy;
 mod run;
+mod summary;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -20,10 +22,14 @@ const BAD_INPUT: u8 = 2;
 enum Command {
     /// Run a command under a policy, and leave a signed record of what it did
     Run(Box<run::Arguments>),
+    /// Check that a run with these options could start here
+    Preflight(Box<run::Preflight>),
     #[command(flatten)]
     Policy(policy::Command),
     #[command(flatten)]
     Evidence(evidence::Command),
+    /// Refuse a live run every further call, and cut its outside connections
+    Revoke(live::Revoke),
     /// Load the hooks for this host's runs, and serve their metrics
     Daemon(daemon::Arguments),
     #[command(flatten)]
@@ -42,8 +48,10 @@ fn main() -> ExitCode {
     };
     let outcome = match command {
         Command::Run(command) => return command.execute(),
+        Command::Preflight(command) => command.execute(),
         Command::Policy(command) => command.execute(),
         Command::Evidence(command) => command.execute(),
+        Command::Revoke(command) => command.execute(),
         Command::Daemon(command) => command.execute(),
         Command::Host(command) => command.execute(),
     };

@@ -1,4 +1,4 @@
-//! `varek run`.
+//! `varek run`, and `varek preflight`, which takes the same options.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
@@ -6,11 +6,14 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::Context;
-use varek_evidence::display_safe;
+use serde_json::json;
+use varek_evidence::{display_safe, to_json};
 use varek_policy::{Places, assemble};
 use varek_sandbox::{Account, Outcome};
-use varek_warden::{Backend, Choice, Request};
+use varek_warden::{Backend, Choice, Request, rehearse};
+
+use crate::policy::{Selection, describe};
+use crate::summary;
 
 /// The status for any failure of VAREK's own.
 pub const FAILED: u8 = 125;
@@ -27,14 +30,35 @@ enum BackendName {
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    #[command(flatten)]
+    options: Options,
+    /// Print no closing summary
+    #[arg(long, short)]
+    quiet: bool,
+    /// Only check that the run could start, as `varek preflight` does
     #[arg(long)]
-    policy: Option<PathBuf>,
+    check_startup: bool,
+    /// The command to confine, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Args)]
+pub struct Preflight {
+    #[command(flatten)]
+    options: Options,
+    /// Also run `true` under the policy
     #[arg(long)]
-    rule: Vec<OsString>,
+    run: bool,
+    /// Print the report as JSON
     #[arg(long)]
-    profile: Vec<OsString>,
-    #[arg(long)]
-    ceiling: Option<PathBuf>,
+    json: bool,
+}
+
+#[derive(clap::Args)]
+struct Options {
+    #[command(flatten)]
+    selection: Selection,
     /// Pass one of your variables on, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
@@ -50,9 +74,6 @@ pub struct Arguments {
     /// Run as this user; needs root [default: you, or whoever ran sudo]
     #[arg(long, value_name = "USER")]
     run_as: Option<String>,
-    /// Print no closing summary
-    #[arg(long, short)]
-    quiet: bool,
     /// Print the rules in force before the command starts
     #[arg(long)]
     show_policy: bool,
@@ -65,34 +86,65 @@ pub struct Arguments {
     /// Sign at least once for this many records
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     checkpoint_every: Option<u32>,
-    /// The command to confine, and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
-    command: Vec<OsString>,
 }
 
 impl Arguments {
     pub fn execute(self) -> ExitCode {
         let (quiet, program) = (self.quiet, display_safe(self.command[0].as_bytes()));
-        let request = match self.into_request() {
+        let request = match self.options.into_request(self.command) {
             Ok(request) => request,
             Err(error) => return crate::complain(format_args!("{error:#}"), FAILED),
         };
-        match varek_warden::run(request) {
+        if self.check_startup {
+            return rehearse(&request)
+                .map_or_else(|error| crate::complain(error, FAILED), |_| ExitCode::SUCCESS);
+        }
+        match varek_warden::run(&request) {
             Ok(ended) => {
                 if let Outcome::ExecFailed(errno) = ended.outcome {
                     crate::say(format_args!("cannot run {program}: {}", errno.desc()));
                 }
                 ended.notes.iter().for_each(crate::say);
                 if !quiet {
-                    crate::say(format_args!("{:?}", ended.summary.counts));
+                    crate::say(summary::of(&ended, &request));
                 }
                 ExitCode::from(ended.outcome.exit_code())
             }
             Err(error) => crate::complain(&error, error.exit_code()),
         }
     }
+}
 
-    fn into_request(self) -> anyhow::Result<Request> {
+impl Preflight {
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        let request = self.options.into_request(vec!["true".into()])?;
+        let outcome = rehearse(&request).map_err(|error| error.to_string()).and_then(|rehearsal| match self
+            .run
+            .then(|| varek_warden::run(&request))
+            .transpose()
+            .map_err(|error| error.to_string())?
+        {
+            Some(ended) if ended.outcome != Outcome::Exited(0) => {
+                Err(format!("`true` fails under this policy; {}", summary::of(&ended, &request)))
+            }
+            _ => Ok(rehearsal),
+        });
+        let policy = &request.policy.path;
+        let report = match &outcome {
+            _ if self.json => {
+                let (run, why) = (outcome.as_ref().ok(), outcome.as_ref().err());
+                to_json(&json!({ "ok": run.is_some(), "policy": policy, "run": run, "error": why }))
+            }
+            Ok(rehearsal) => format!("ok: {policy} can run on {}", rehearsal.backend.name()),
+            Err(why) => format!("failed: {why}"),
+        };
+        crate::print(&(report + "\n"))?;
+        Ok(crate::status_of(outcome.is_ok()))
+    }
+}
+
+impl Options {
+    fn into_request(self, command: Vec<OsString>) -> anyhow::Result<Request> {
         let began = Instant::now();
         let mut places = Places::discover()?;
         let absolute = |path: Option<PathBuf>| path.map(std::path::absolute).transpose();
@@ -103,28 +155,18 @@ impl Arguments {
             Some(name) => Account::named(name)?,
             None => Account::invoking()?,
         };
-        let workspace = std::env::current_dir().context("cannot find the current folder")?;
         let (keep, set) = split_variables(self.env)?;
-        let path = set.iter().rfind(|(name, _)| name == "PATH").map(|(_, value)| value.clone());
-        let sources = varek_policy::Request {
-            policy: self.policy,
-            profiles: self.profile,
-            rules: self.rule,
-            ceiling: self.ceiling,
-            command: self.command.clone(),
-            dry_run: self.dry_run,
-            uid: account.identity.uid,
-            home: account.home.clone(),
-            workspace: std::env::var_os("PWD")
-                .map(PathBuf::from)
-                .filter(|pwd| pwd.is_absolute() && pwd.canonicalize().is_ok_and(|real| real == workspace))
-                .unwrap_or(workspace.clone()),
-            path: path.or_else(|| std::env::var_os("PATH")).unwrap_or_default(),
-            protect: log.iter().cloned().collect(),
-            places: places.clone(),
-        };
+        let mut sources = self.selection.request(&account, &places)?;
+        (sources.command, sources.dry_run) = (command, self.dry_run);
+        sources.protect.extend(log.clone());
+        if let Some((_, path)) = set.iter().rfind(|(name, _)| name == "PATH") {
+            sources.path = path.clone();
+        }
         let policy = assemble(&sources)?;
         policy.notices.iter().for_each(crate::say);
+        if self.show_policy {
+            crate::say(describe(&policy));
+        }
         let mut evidence = varek_evidence::Options::new(&places.log_dir, &places.key);
         (evidence.file, evidence.anchor) = (log, places.anchor.clone());
         evidence.checkpoint_every = self.checkpoint_every.unwrap_or(evidence.checkpoint_every);
@@ -133,18 +175,7 @@ impl Arguments {
             BackendName::Bpf => Choice::Only(Backend::Bpf),
             BackendName::Notify => Choice::Only(Backend::Notify),
         };
-        Ok(Request {
-            command: self.command,
-            workspace,
-            account,
-            policy,
-            places,
-            backend,
-            keep,
-            set,
-            evidence,
-            began,
-        })
+        Ok(Request { sources, policy, account, backend, keep, set, evidence, began })
     }
 }
 

@@ -52,6 +52,12 @@ pub struct Opened {
     pub freezer_and_ring: Option<(File, OwnedFd)>,
 }
 
+impl Opened {
+    pub fn backend(&self) -> Backend {
+        if self.freezer_and_ring.is_some() { Backend::Bpf } else { Backend::Notify }
+    }
+}
+
 /// A run's hold on its cgroup and its place with the daemon. If it is only dropped, the daemon clears up when this
 /// process ends.
 pub struct Lease {
@@ -165,8 +171,9 @@ impl Client {
         self.call_or_wait(Request::Revoke, None, &[]).map(drop)
     }
 
-    pub fn reload(&self, table: &TableSource) -> Result<Ticket, Error> {
-        number(self.call_or_wait(Request::Reload { table: table.offer() }, Some(table), &[])?).map(Ticket)
+    pub fn reload(&self, table: &TableSource, mode: u64) -> Result<Ticket, Error> {
+        number(self.call_or_wait(Request::Reload { table: table.offer(), mode }, Some(table), &[])?)
+            .map(Ticket)
     }
 
     pub fn report(&self, report: &Report) -> Result<(), Error> {

@@ -4,6 +4,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 const SYSTEM_RUNTIME_DIR: &str = "/run/varek";
+/// In a state folder, the sockets of live runs; in the daemon's, links to them.
+pub const LIVE_FOLDER: &str = "live";
 pub(crate) const BPF_FS: &str = "/sys/fs/bpf";
 
 #[derive(Clone, Debug)]

@@ -74,8 +74,8 @@ impl Kernel {
     }
 
     /// Gives a run another table that the caller has acquired. When this returns, no hook still uses the old one.
-    pub fn switch_table(&self, cgroup: &Cgroup, table: u32) -> Result<Ticket, Error> {
-        let Some((old, new)) = self.slots.switch_table(cgroup.id(), table) else {
+    pub fn switch_table(&self, cgroup: &Cgroup, table: u32, mode: u64) -> Result<Ticket, Error> {
+        let Some((old, new)) = self.slots.switch_table(cgroup.id(), table, mode) else {
             return self.tables.release(table).and(Err(Error::Refused("the run has ended".into())));
         };
         // The switch has happened, so the warden must hear of it whatever else fails.

@@ -22,7 +22,7 @@ mod tables;
 pub use btf::{Offset, offsets};
 pub use client::{Client, Lease, Opened, TableSource, start_notice};
 pub use error::Error;
-pub use home::Home;
+pub use home::{Home, LIVE_FOLDER};
 pub use metrics::{LATENCY_BOUNDS_US, Report, VerdictCount};
 pub use protocol::{Backend, Channel};
 pub use server::{Options, Server};

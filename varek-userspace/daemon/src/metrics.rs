@@ -17,7 +17,7 @@ use crate::{Backend, Error, lock};
 pub const LATENCY_BOUNDS_US: [u32; 10] = [10, 25, 50, 100, 250, 1_000, 5_000, 25_000, 100_000, 1_000_000];
 const VERDICTS: [&str; 3] = ["SATISFIED", "UNSATISFIED", "UNKNOWN"];
 const ROUTES: [&str; 2] = ["kernel", "mediator"];
-const LIMITS: [&str; 4] = ["memory", "pids", "time", "output"];
+const LIMITS: [&str; 7] = ["memory", "cpu", "pids", "time", "files", "output", "tmp"];
 const BACKENDS: [Backend; 2] = [Backend::Bpf, Backend::Notify];
 
 /// What has happened in a run since its last report.

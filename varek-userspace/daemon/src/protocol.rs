@@ -84,6 +84,7 @@ pub enum Request {
     Revoke,
     Reload {
         table: Offer,
+        mode: u64,
     },
     Report(Report),
     /// Ends the run, and asks how many calls were refused for want of room in the ring.

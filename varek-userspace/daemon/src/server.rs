@@ -21,7 +21,7 @@ use crate::metrics::Metrics;
 use crate::protocol::{Channel, Envelope, MAX_TABLE_UPLOAD, Offer, Reply, Request, VERSION};
 use crate::registry::{Registry, Run};
 use crate::tables::Rejection;
-use crate::{Backend, Home, http, lock, programs};
+use crate::{Backend, Home, LIVE_FOLDER, http, lock, programs};
 
 const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
@@ -105,6 +105,11 @@ impl Server {
         let listener = Channel::listen(&home.socket()).doing(format_args!("listen in {folder}"))?;
         fs::set_permissions(home.socket(), Permissions::from_mode(0o666))
             .doing("open the socket to all users")?;
+        // Anyone may leave a link there, and only root may list them.
+        let live = home.runtime_dir().join(LIVE_FOLDER);
+        let made = fs::create_dir_all(&live)
+            .and_then(|()| fs::set_permissions(&live, Permissions::from_mode(0o1733)));
+        made.doing(format_args!("create {}", live.display()))?;
         let shared = Shared {
             registry,
             metrics: Metrics::new().map_err(io::Error::other).doing("register the metrics")?,
@@ -289,8 +294,8 @@ impl Call {
                 let file = file.ok_or_else(|| refused("no file came with the request"))?;
                 return Ok(Reply::Number(kernel.slots.links_made(cgroup.id(), file.as_fd())));
             }
-            Request::Reload { table: offer } => {
-                return Ok(Reply::Number(kernel.switch_table(cgroup, self.acquire(&offer)?)?.0));
+            Request::Reload { table: offer, mode } => {
+                return Ok(Reply::Number(kernel.switch_table(cgroup, self.acquire(&offer)?, mode)?.0));
             }
             _ => return Err(refused("the request is out of place")),
         }

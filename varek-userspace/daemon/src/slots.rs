@@ -46,8 +46,9 @@ impl Slots {
     }
 
     /// One store, so every call is decided wholly by the old table or wholly by the new. Returns both tickets.
-    pub fn switch_table(&self, cgroup: u64, table: u32) -> Option<(Ticket, Ticket)> {
+    pub fn switch_table(&self, cgroup: u64, table: u32, new_mode: u64) -> Option<(Ticket, Ticket)> {
         let old = self.ticket_of(cgroup)?;
+        word!(self, old.run_slot(), mode).update(SeqCst, SeqCst, |old| old & mode::REVOKED | new_mode);
         Some((old, self.issue(old.run_slot(), old.berth(), table)))
     }
 

@@ -98,6 +98,15 @@ impl Mediator {
         *lock(&self.run.policy) = Arc::new(Policy { solver, checker });
     }
 
+    /// Does `work` once every call in progress has been recorded, and before any other begins. Calls that wait, as on
+    /// a FIFO, are broken off and begun again.
+    pub fn between_calls<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.run.pool.break_waits(true);
+        let _none_in_progress = self.run.in_progress.write();
+        self.run.pool.break_waits(false);
+        work()
+    }
+
     /// Call this after the run. When it returns, every record has been delivered and the recorder dropped.
     pub fn finish(mut self) -> Notes {
         self.stop();
@@ -139,6 +148,7 @@ fn shared_state(config: Config) -> Result<Run, Error> {
         identity: config.identity,
         placement: config.placement,
         policy: Mutex::new(Arc::new(Policy { solver: config.solver, checker: config.checker })),
+        in_progress: Default::default(),
         recorder: config.recorder,
         hooks: config.hooks,
         view,

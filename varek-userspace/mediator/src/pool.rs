@@ -35,6 +35,7 @@ pub struct Pool {
     calls: AtomicU64,
     spare_wanted: AtomicBool,
     stopping: AtomicBool,
+    breaking_waits: AtomicBool,
     supervisor: OnceLock<Thread>,
     supervisor_asleep: AtomicBool,
 }
@@ -116,6 +117,10 @@ impl Pool {
         }
     }
 
+    pub fn break_waits(&self, is_wanted: bool) {
+        self.breaking_waits.store(is_wanted, SeqCst);
+    }
+
     pub fn stop(&self) {
         self.stopping.store(true, SeqCst);
         self.wake_supervisor();
@@ -159,6 +164,7 @@ impl Watched {
         let is_signalled = run.caller(caller).waking().is_some();
         if std::mem::replace(&mut self.was_signalled, is_signalled) && is_signalled
             || !run.listener.is_waiting(id)
+            || run.pool.breaking_waits.load(SeqCst)
         {
             interrupt(slot.tid.load(SeqCst));
         }

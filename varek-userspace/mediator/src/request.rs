@@ -34,6 +34,8 @@ pub struct Run {
     pub identity: Identity,
     pub placement: Placement,
     pub policy: Mutex<Arc<Policy>>,
+    /// Read-locked while a call is being decided, performed and recorded.
+    pub in_progress: RwLock<()>,
     pub recorder: Arc<dyn Recorder>,
     pub hooks: Option<Arc<dyn Hooks>>,
     pub view: View,

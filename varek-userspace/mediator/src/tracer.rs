@@ -50,6 +50,7 @@ fn handle(run: &Run, tid: u32, stop: Stop) -> Result<()> {
 fn confirm(run: &Run, tid: u32) -> Result<()> {
     // A thread that launches takes over its leader's id.
     let asker = ptrace::getevent(pid(tid))? as u32;
+    let _in_progress = run.in_progress.read();
     let stopped = Request::new(run, Notification { id: 0, tid, number: libc::SYS_execve, args: [0; 6] });
     if stopped.confirm_launch(asker, || ptrace::getevent(pid(tid)).is_ok()) {
         return trace::resume(tid, 0);

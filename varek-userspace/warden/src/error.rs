@@ -22,6 +22,10 @@ pub enum Error {
         "`network shared` needs the `bpf` backend, and {0}. Remove that line to use the run's own network"
     )]
     SharedNetwork(String),
+    #[error("no live run has that id; `varek runs` lists them")]
+    NoSuchRun,
+    #[error("several live runs have ids that start like that; give more digits")]
+    SeveralRuns,
     #[error("the run was stopped: {0}")]
     Stopped(String),
     #[error("cannot {doing}: {cause}")]

@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::time::{ClockId, clock_gettime};
+use varek_common::run::Ticket;
 use varek_daemon::Report;
 use varek_sys::bpf::{Gauge, Ring, hurry_this_thread};
 
-use crate::records::Decoder;
-use crate::scribe::Scribe;
+use crate::records::{Call, Decoder};
+use crate::scribe::{Desk, Scribe};
 use crate::{Error, lock};
 
 /// The run is frozen when its ring is this full, until it is this empty.
@@ -41,30 +42,34 @@ impl Kernel {
 
     /// Records every decision that the hooks had begun to write before this call.
     pub fn drain(&self, scribe: &Scribe) {
-        let (ring, decoder) = &mut *lock(&self.reader);
-        let monotonic = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
-        let boot_ns = varek_evidence::now_ns().saturating_sub(monotonic.as_nanos() as u64);
-        let (_, end) = ring.positions();
-        while ring.positions().0 < end {
-            let mut taken = 0;
-            scribe.write(|desk| {
-                let mut outcome = Ok(());
-                taken = ring.read(BATCH, |record| {
-                    let recorded = match decoder.decode(record) {
-                        Ok(Some(call)) => desk.record_hook(&call, boot_ns + call.monotonic_ns),
-                        other => other.map(drop).map_err(|error| error.to_string()),
-                    };
-                    if recorded.is_err() && outcome.is_ok() {
-                        outcome = recorded;
-                    }
-                });
-                outcome
+        let boot_ns = boot_ns();
+        read_all(&mut lock(&self.reader), scribe, |desk, call| desk.record_hook(&call, boot_ns));
+    }
+
+    /// Has `switch` give the run another table, and calls `adopt` between the old one's records and the new one's.
+    /// The run is frozen meanwhile, so it cannot see the hooks and the mediator under different policies.
+    pub fn switch(
+        &self,
+        scribe: &Scribe,
+        switch: impl FnOnce() -> Result<Ticket, varek_daemon::Error>,
+        adopt: impl FnOnce(),
+    ) -> Result<(), String> {
+        self.while_frozen(|| {
+            let (mut reader, boot_ns, mut early) = (lock(&self.reader), boot_ns(), Vec::new());
+            let ticket = switch().map_err(|error| error.to_string())?;
+            read_all(&mut reader, scribe, |desk, call| {
+                if call.ticket != ticket.0 {
+                    return desk.record_hook(&call, boot_ns);
+                }
+                early.push((call.object.to_vec(), Call { object: &[], ..call }));
+                Ok(())
             });
-            if taken == 0 {
-                // A hook was preempted while it wrote the next record.
-                thread::sleep(Duration::from_micros(200));
+            adopt();
+            for (object, call) in &early {
+                scribe.write(|desk| desk.record_hook(&Call { object, ..*call }, boot_ns));
             }
-        }
+            Ok(())
+        })
     }
 
     /// Starts the thread that wakes `reader` when the hooks ask, and freezes the run when that falls behind. It does
@@ -103,7 +108,7 @@ impl Kernel {
     }
 
     /// The writes fail only once the cgroup is gone, and then nothing is left to freeze.
-    pub fn while_frozen<T>(&self, work: impl FnOnce() -> T) -> T {
+    fn while_frozen<T>(&self, work: impl FnOnce() -> T) -> T {
         let mut freezer = lock(&self.freezer);
         let _ = freezer.write_all(b"1");
         let result = work();
@@ -114,5 +119,39 @@ impl Kernel {
     pub fn add_pressure(&self, report: &mut Report) {
         let Report { stalls, stalled_us, ring_peak, .. } = std::mem::take(&mut *lock(&self.pressure));
         (report.stalls, report.stalled_us, report.ring_peak) = (stalls, stalled_us, ring_peak);
+    }
+}
+
+/// When the monotonic clock began, in Unix time.
+fn boot_ns() -> u64 {
+    let monotonic = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
+    varek_evidence::now_ns().saturating_sub(monotonic.as_nanos() as u64)
+}
+
+fn read_all(
+    (ring, decoder): &mut (Ring, Decoder),
+    scribe: &Scribe,
+    mut take: impl FnMut(&mut Desk, Call) -> Result<(), String>,
+) {
+    let (_, end) = ring.positions();
+    while ring.positions().0 < end {
+        let mut taken = 0;
+        scribe.write(|desk| {
+            let mut outcome = Ok(());
+            taken = ring.read(BATCH, |record| {
+                let recorded = match decoder.decode(record) {
+                    Ok(Some(call)) => take(desk, call),
+                    other => other.map(drop).map_err(|error| error.to_string()),
+                };
+                if recorded.is_err() && outcome.is_ok() {
+                    outcome = recorded;
+                }
+            });
+            outcome
+        });
+        if taken == 0 {
+            // A hook was preempted while it wrote the next record.
+            thread::sleep(Duration::from_micros(200));
+        }
     }
 }

@@ -4,23 +4,33 @@
 //! While the command runs, the mediator's threads and the ring's reader hand their decisions to one scribe.
 
 mod backend;
+mod control;
 mod doctor;
 mod error;
 mod hooks;
+mod inherited;
 mod kernel;
+mod limits;
 mod meter;
+mod orders;
+mod output;
+mod processes;
 mod records;
+mod request;
 mod rules;
 mod run;
 mod scribe;
+mod sockets;
 mod table;
 mod trial;
 mod watch;
 
 pub use backend::Choice;
+pub use control::{LiveRun, Order};
 pub use doctor::{Diagnosis, Finding, diagnose};
 pub use error::Error;
-pub use run::{Ended, Request, run};
+pub use request::Request;
+pub use run::{Ended, Rehearsal, rehearse, run};
 pub use varek_daemon::Backend;
 
 /// A thread that panicked has already ended the run; the others must still be able to close the stream.

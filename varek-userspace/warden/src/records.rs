@@ -12,7 +12,7 @@ use varek_common::event::*;
 const NO_PATH: &[u8] = b"(no path)";
 
 /// A call that a hook decided.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Call<'a> {
     pub action: Action,
     pub outcome: Outcome,

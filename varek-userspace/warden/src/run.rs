@@ -1,47 +1,31 @@
 //! The steps of a run, in order.
 
-use std::ffi::OsString;
-use std::fs;
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::DirBuilderExt;
-use std::path::PathBuf;
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
-use std::time::Instant;
+use std::thread::{self, JoinHandle};
 
-use nix::fcntl::{FcntlArg, fcntl};
-use nix::unistd::{Gid, Pid, Uid, geteuid, setfsgid, setfsuid};
+use nix::unistd::geteuid;
 use serde_json::json;
 use varek_daemon::{Backend, Client, Home, Lease, Opened};
-use varek_evidence::{Inherited, Operator, RunStart, Stream, Summary};
+use varek_evidence::{Inherited, RunStart, SigningKey, Stream, Summary};
 use varek_mediator::Mediator;
-use varek_policy::{Effective, Places};
-use varek_sandbox::{Account, Outcome, Paused, Spec, find_program, scrubbed_environment};
-use varek_sys::process::{pidfd_getfd, pidfd_open};
+use varek_policy::{Limits, Network, Placement};
+use varek_sandbox::{Landlock, Outcome, Paused, Spec};
 
+use crate::control::Door;
 use crate::hooks::Hooks;
 use crate::kernel::Kernel;
+use crate::limits::{Limit, Monitor};
+use crate::orders::Steering;
+use crate::output::Diverted;
+use crate::request::operator;
 use crate::rules::Rules;
 use crate::scribe::Scribe;
+use crate::sockets::Sockets;
 use crate::table::Table;
 use crate::watch::{Live, Watch};
-use crate::{Choice, Error};
-
-pub struct Request {
-    /// Not empty.
-    pub command: Vec<OsString>,
-    pub workspace: PathBuf,
-    pub account: Account,
-    pub policy: Effective,
-    pub places: Places,
-    pub backend: Choice,
-    /// The caller's variables to pass on, and those to set, besides the policy's.
-    pub keep: Vec<OsString>,
-    pub set: Vec<(OsString, OsString)>,
-    pub evidence: varek_evidence::Options,
-    /// When `varek run` began, for the start-up metric.
-    pub began: Instant,
-}
+use crate::{Error, Request, inherited};
 
 /// A run that reached its end with its stream whole.
 pub struct Ended {
@@ -53,80 +37,37 @@ pub struct Ended {
 }
 
 /// Runs the command to its end. The caller must have one thread.
-pub fn run(request: Request) -> Result<Ended, Error> {
-    let daemon = Client::new(Home::new(&request.places.runtime_dir));
-    let mut spec = specify(&request)?;
-    let backend = request.backend.settle(&daemon, request.policy.settings.network)?;
-    let (rules, tabled) = Rules::new(&request.policy, backend, &request.places.state_dir)?;
-    let mut notes = Vec::new();
-    let table = tabled.and_then(|table| {
-        table.inspect_err(|why| notes.push(format!("the mediator decided every call, because {why}"))).ok()
-    });
-    let backend = if table.is_some() { Backend::Bpf } else { Backend::Notify };
-    make_folders(&request);
-
-    let limits = &request.policy.settings.limits;
-    let source = table.as_ref().map(Table::source);
-    let (Opened { cgroup, freezer_and_ring, limits, .. }, lease) =
-        daemon.open(source.as_ref(), rules.mode(), limits)?;
-    // Only root may start a process in a cgroup that is not its own.
-    let needs_adoption = cgroup.is_some() && !geteuid().is_root();
-    spec.cgroup = cgroup.filter(|_| !needs_adoption);
-    spec.placement = rules.placement.clone();
-    spec.backstop = table.is_none().then(|| request.policy.enforced.clone());
-    (spec.tmp_size, spec.open_files) = (limits.tmp, limits.files);
-    let env_names = spec.env.iter().map(|(name, _)| name.to_string_lossy().into_owned()).collect();
-    let mut paused = varek_sandbox::start(spec)?;
-    if needs_adoption {
-        daemon.adopt(paused.agent_pid().as_raw())?;
-    }
-
-    let held = Held::by(&paused)?;
-    let mut isolation = json!(paused.isolation());
-    (isolation["hooks"], isolation["tracer"]) =
-        (table.is_some().into(), rules.placement.needs_tracer().into());
-    isolation["limits"] = json!(limits);
-    let start = RunStart {
-        command: request.command.iter().map(|word| word.as_bytes().to_vec()).collect(),
-        workspace: request.workspace.as_os_str().as_bytes().to_vec(),
-        backend: backend.name().into(),
-        policy: rules.recorded.clone(),
-        isolation,
-        env_names,
-        inherited: held.iter().map(|held| Inherited::new(&held.path, held.flags)).collect(),
-        operator: operator(),
-    };
-    let (rules, stream) = (Arc::new(rules), Stream::create(request.evidence, start)?);
-    let scribe = Arc::new(Scribe::new(stream, rules.clone(), paused.killer()));
-    let paths = || held.iter().map(|held| (held.number, held.path.clone())).collect();
-    let kernel = freezer_and_ring.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?;
-    let live = Arc::new(Live { scribe, kernel, daemon });
-    let hooks = live.kernel.as_ref().map(|_| Hooks::new(&live.daemon, &rules.placement)).transpose()?;
-    let mediator = Mediator::start(varek_mediator::Config {
-        listener: paused.take_listener(),
-        root: paused.root().map_err(Error::during("open the run's root"))?,
-        agent_pid: paused.agent_pid().as_raw() as u32,
-        identity: request.account.identity,
-        sock_diag: paused.sock_diag().map_err(Error::during("reach the run's network"))?,
-        inherited: held.into_iter().map(|held| held.copy).collect(),
-        solver: rules.solver.clone(),
-        checker: rules.checker.clone(),
-        settings: request.policy.settings,
-        placement: rules.placement.clone(),
-        recorder: live.scribe.clone(),
-        hooks: hooks.map(|hooks| Arc::new(hooks) as _),
-    })?;
+pub fn run(request: &Request) -> Result<Ended, Error> {
+    let spec = request.spec()?;
+    let Admitted { daemon, rules, table, opened, lease, mut notes } = admit(request)?;
+    request.make_folders();
+    let output =
+        opened.limits.output.map(Diverted::new).transpose().map_err(Error::during("count the output"))?;
+    let (paused, live, mediator) = assemble(request, spec, Arc::new(rules), opened, daemon)?;
+    let backend = live.backend();
+    let door = Door::open(&request.sources.places, live.scribe.desk().stream.run_id())?;
+    let has_landlock = matches!(paused.isolation().landlock, Landlock::Enforced { .. });
+    let steering = Steering { live: &live, mediator: &mediator, request, has_landlock };
     let watch = Watch::start(&live)?;
-    live.scribe.desk().meter.report.started = Some((backend, request.began.elapsed().as_micros() as u64));
-
-    let running = paused.release();
-    table.into_iter().for_each(Table::keep);
-    let outcome = running.wait();
+    let outcome = thread::scope(|scope| {
+        let serve = || door.serve(|order, uid| steering.obey(order, uid));
+        let server = thread::Builder::new().name("varek-control".into()).spawn_scoped(scope, serve);
+        let outcome = server.and_then(|_| relay(output, &live)).map(|relays| {
+            live.scribe.desk().meter.report.started =
+                Some((backend, request.began.elapsed().as_micros() as u64));
+            let running = paused.release();
+            table.into_iter().for_each(Table::keep);
+            (running.wait(), relays)
+        });
+        door.close();
+        outcome
+    });
+    let (outcome, relays) = outcome.map_err(Error::during("start a thread"))?;
 
     notes.extend(mediator.finish().lines());
-    live.drain();
+    relays.into_iter().for_each(|relay| drop(relay.join()));
     watch.finish();
-    notes.extend(close(lease, &live));
+    notes.extend(live.monitor.notes().into_iter().chain(close(lease, &live)));
     let mut desk = live.scribe.desk();
     if let Some(failure) = desk.failure.take() {
         return Err(Error::Stopped(failure));
@@ -135,74 +76,130 @@ pub fn run(request: Request) -> Result<Ended, Error> {
     Ok(Ended { outcome, backend, summary, notes })
 }
 
-/// The part of the sandbox's description that no backend changes.
-fn specify(request: &Request) -> Result<Spec, Error> {
-    let policy = &request.policy;
-    let keep = [&policy.keep_env[..], &request.keep].concat();
-    let set = [&policy.set_env[..], &request.set].concat();
-    let env = scrubbed_environment(std::env::vars_os(), &request.account, &keep, &set);
-    let path =
-        env.iter().find(|(name, _)| name == "PATH").map(|(_, value)| value.as_os_str()).unwrap_or_default();
-    Ok(Spec {
-        program: find_program(&request.command[0], path, &request.workspace)?,
-        argv: request.command.clone(),
-        env,
-        cwd: request.workspace.clone(),
-        user: request.account.identity.clone(),
-        network: policy.settings.network,
-        host_tmp: policy.host_tmp.clone(),
-        placement: Default::default(),
-        backstop: None,
-        cgroup: None,
-        tmp_size: None,
-        open_files: None,
-    })
+/// What a run would be.
+#[derive(serde::Serialize)]
+pub struct Rehearsal {
+    pub backend: Backend,
+    pub placement: Placement,
+    pub limits: Limits,
 }
 
-/// Makes the caches and state folders that the policy names, as the agent's user: root must not follow its links.
-fn make_folders(request: &Request) {
-    let identity = &request.account.identity;
-    let own = (setfsgid(Gid::from_raw(identity.gid)), setfsuid(Uid::from_raw(identity.uid)));
-    for folder in &request.policy.folders {
-        // A home that cannot be written is no reason not to run; the tool that wants the folder will say so.
-        let _ = fs::DirBuilder::new().recursive(true).mode(0o700).create(folder);
+/// Does all that a run does before it builds its sandbox, and then undoes it.
+pub fn rehearse(request: &Request) -> Result<Rehearsal, Error> {
+    let Admitted { rules, opened, lease, .. } = admit(request)?;
+    lease.end()?;
+    request.evidence.key.as_deref().map(SigningKey::load_or_create).transpose()?;
+    Ok(Rehearsal { backend: opened.backend(), placement: rules.placement, limits: opened.limits })
+}
+
+struct Admitted {
+    daemon: Client,
+    rules: Rules,
+    table: Option<Table>,
+    opened: Opened,
+    lease: Lease,
+    notes: Vec<String>,
+}
+
+/// Picks the backend, and gets the run its table and its cgroup.
+fn admit(request: &Request) -> Result<Admitted, Error> {
+    let places = &request.sources.places;
+    let daemon = Client::new(Home::new(&places.runtime_dir));
+    let backend = request.backend.settle(&daemon, request.policy.settings.network)?;
+    let (rules, tabled) = Rules::new(&request.policy, backend, &places.state_dir)?;
+    let mut notes = Vec::new();
+    let table = tabled.and_then(|table| {
+        table.inspect_err(|why| notes.push(format!("the mediator decided every call, because {why}"))).ok()
+    });
+    let source = table.as_ref().map(Table::source);
+    let (opened, lease) = daemon.open(source.as_ref(), rules.mode(), &request.policy.settings.limits)?;
+    Ok(Admitted { daemon, rules, table, opened, lease, notes })
+}
+
+/// Builds the sandbox, and everything that must be there before its first call.
+fn assemble(
+    request: &Request,
+    mut spec: Spec,
+    rules: Arc<Rules>,
+    opened: Opened,
+    daemon: Client,
+) -> Result<(Paused, Arc<Live>, Mediator), Error> {
+    let backend = opened.backend();
+    let Opened { cgroup, freezer_and_ring, mut limits, .. } = opened;
+    limits.tmp = limits.tmp.or_else(|| nix::sys::sysinfo::sysinfo().ok().map(|host| host.ram_total() / 4));
+    // Only root may start a process in a cgroup that is not its own.
+    let needs_adoption = cgroup.is_some() && !geteuid().is_root();
+    let birthplace = cgroup.as_ref().filter(|_| !needs_adoption).map(|cgroup| cgroup.try_clone());
+    spec.cgroup = birthplace.transpose().map_err(Error::during("open the run's cgroup"))?;
+    spec.placement = rules.placement.clone();
+    spec.backstop = (backend == Backend::Notify).then(|| request.policy.enforced.clone());
+    (spec.tmp_size, spec.open_files) = (limits.tmp, limits.files);
+    let mut start = describe(&spec, backend, &rules);
+    let mut paused = varek_sandbox::start(spec)?;
+    if needs_adoption {
+        daemon.adopt(paused.agent_pid().as_raw())?;
     }
-    setfsuid(own.1);
-    setfsgid(own.0);
+
+    let held = inherited::describe(paused.inherited()).map_err(Error::during("examine a descriptor"))?;
+    start.inherited = held.iter().map(|held| Inherited::new(&held.path, held.flags)).collect();
+    start.isolation = isolation(&paused, backend, &rules, limits);
+    let stream = Stream::create(request.evidence.clone(), start)?;
+    let root = paused.root().map_err(Error::during("open the run's root"))?;
+    let sock_diag = paused.sock_diag().map_err(Error::during("reach the run's network"))?;
+    let inside = (request.policy.settings.network == Network::Private).then(|| sock_diag.as_fd());
+    let paths = || held.iter().map(|held| (held.number, held.path.clone())).collect();
+    let live = Arc::new(Live {
+        scribe: Arc::new(Scribe::new(stream, rules.clone(), paused.killer())),
+        kernel: freezer_and_ring.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?,
+        monitor: Monitor::new(limits, cgroup, &root, paused.init_pid()),
+        sockets: Sockets::new(paused.init_pid(), inside, held.iter().map(|held| held.inode).collect())?,
+        daemon,
+    });
+    let hooks = live.kernel.as_ref().map(|_| Hooks::new(&live.daemon, &rules.placement)).transpose()?;
+    let mediator = Mediator::start(varek_mediator::Config {
+        listener: paused.take_listener(),
+        root,
+        agent_pid: paused.agent_pid().as_raw() as u32,
+        identity: request.account.identity.clone(),
+        sock_diag,
+        inherited: held.into_iter().map(|held| held.copy).collect(),
+        solver: rules.solver.clone(),
+        checker: rules.checker.clone(),
+        settings: request.policy.settings.clone(),
+        placement: rules.placement.clone(),
+        recorder: live.scribe.clone(),
+        hooks: hooks.map(|hooks| Arc::new(hooks) as _),
+    })?;
+    Ok((paused, live, mediator))
 }
 
-/// A descriptor that the agent inherits.
-struct Held {
-    number: i32,
-    copy: OwnedFd,
-    path: Vec<u8>,
-    flags: u32,
-}
-
-impl Held {
-    fn by(paused: &Paused) -> Result<Vec<Self>, Error> {
-        let own = pidfd_open(Pid::this()).map_err(Error::during("examine the inherited descriptors"))?;
-        let held = |&number: &i32| -> std::io::Result<Self> {
-            let copy = pidfd_getfd(own.as_fd(), number)?;
-            let path = fs::read_link(format!("/proc/self/fd/{number}"))?.into_os_string().into_vec();
-            Ok(Self { number, flags: fcntl(&copy, FcntlArg::F_GETFL)? as u32, copy, path })
-        };
-        paused
-            .inherited()
-            .iter()
-            .map(held)
-            .collect::<Result<_, _>>()
-            .map_err(Error::during("examine a descriptor"))
+/// The part of `run_start` that is known before the sandbox exists.
+fn describe(spec: &Spec, backend: Backend, rules: &Rules) -> RunStart {
+    RunStart {
+        command: spec.argv.iter().map(|word| word.as_bytes().to_vec()).collect(),
+        workspace: spec.cwd.as_os_str().as_bytes().to_vec(),
+        backend: backend.name().into(),
+        policy: rules.recorded.clone(),
+        env_names: spec.env.iter().map(|(name, _)| name.to_string_lossy().into_owned()).collect(),
+        operator: operator(),
+        ..RunStart::default()
     }
 }
 
-fn operator() -> Operator {
-    let by_sudo =
-        std::env::var("SUDO_UID").ok().and_then(|uid| uid.parse().ok()).filter(|_| geteuid().is_root());
-    match by_sudo {
-        Some(uid) => Operator { uid, login: std::env::var("SUDO_USER").ok(), source: "sudo" },
-        None => Operator { login: std::env::var("LOGNAME").ok(), ..Operator::default() },
-    }
+fn isolation(paused: &Paused, backend: Backend, rules: &Rules, limits: Limits) -> serde_json::Value {
+    let mut isolation = json!(paused.isolation());
+    isolation["hooks"] = (backend == Backend::Bpf).into();
+    isolation["tracer"] = rules.placement.needs_tracer().into();
+    // Landlock has no hook for them, so on `notify` only a `noexec` mount holds against a second thread.
+    isolation["mappings_race_proof"] = (!rules.placement.mappings).into();
+    isolation["limits"] = json!(limits);
+    isolation
+}
+
+fn relay(output: Option<Diverted>, live: &Arc<Live>) -> std::io::Result<Vec<JoinHandle<()>>> {
+    let live = live.clone();
+    let exceeded = move || live.monitor.end_run(Limit::Output, &live.scribe);
+    output.map_or(Ok(Vec::new()), |output| output.relay(exceeded))
 }
 
 /// Tells the daemon that the run is over, and records the calls that its hooks refused for want of room.

@@ -18,7 +18,7 @@ use crate::rules::Rules;
 pub struct Scribe {
     desk: Mutex<Desk>,
     is_open: AtomicBool,
-    killer: Killer,
+    pub killer: Killer,
 }
 
 pub struct Desk {
@@ -33,6 +33,11 @@ impl Scribe {
     pub fn new(stream: Stream, rules: Arc<Rules>, killer: Killer) -> Self {
         let desk = Desk { stream, meter: Meter::default(), rules, failure: None };
         Self { desk: desk.into(), is_open: true.into(), killer }
+    }
+
+    /// Has the mediator refuse every later call. Returns whether it was still allowing any.
+    pub fn refuse_from_now(&self) -> bool {
+        self.is_open.swap(false, SeqCst)
     }
 
     pub fn desk(&self) -> MutexGuard<'_, Desk> {
@@ -80,10 +85,10 @@ impl Desk {
     }
 
     /// The table says only yes or no, so the rule behind a hook's verdict is found here.
-    pub fn record_hook(&mut self, call: &Call, time_ns: u64) -> Result<(), String> {
+    pub fn record_hook(&mut self, call: &Call, boot_ns: u64) -> Result<(), String> {
         let (verdict, reason) = meaning(call);
         let decision = Decision {
-            time_ns,
+            time_ns: boot_ns + call.monotonic_ns,
             pid: call.pid,
             first: call.outcome == Outcome::FirstLaunch,
             reason,

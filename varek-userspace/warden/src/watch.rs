@@ -5,11 +5,14 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use varek_daemon::{Client, Report};
+use varek_daemon::{Backend, Client, Report};
+use varek_mediator::Recorder;
 
 use crate::Error;
 use crate::kernel::Kernel;
+use crate::limits::Monitor;
 use crate::scribe::Scribe;
+use crate::sockets::Sockets;
 
 const TICK: Duration = Duration::from_millis(250);
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
@@ -19,6 +22,8 @@ pub struct Live {
     pub scribe: Arc<Scribe>,
     pub kernel: Option<Arc<Kernel>>,
     pub daemon: Client,
+    pub monitor: Monitor,
+    pub sockets: Sockets,
 }
 
 pub struct Watch {
@@ -31,6 +36,7 @@ impl Watch {
         let mut watch = Self { is_over: Arc::default(), threads: Vec::new() };
         let reader = watch.every(TICK, "varek-stream", live, |live| {
             live.drain();
+            live.monitor.check_time(&live.scribe);
             live.scribe.write(|desk| desk.stream.tick());
         })?;
         if let Some(kernel) = &live.kernel {
@@ -38,7 +44,14 @@ impl Watch {
         }
         // On a thread of its own, since a daemon can be slow and the ring cannot wait.
         let mut unsent = Report::default();
-        watch.every(REPORT_INTERVAL, "varek-report", live, move |live| live.report(&mut unsent))?;
+        watch.every(REPORT_INTERVAL, "varek-report", live, move |live| {
+            live.monitor.check_kernel(&live.scribe);
+            if !live.scribe.is_open() {
+                // A socket that was in transit between two processes at the revocation.
+                live.sockets.cut();
+            }
+            live.report(&mut unsent);
+        })?;
         Ok(watch)
     }
 
@@ -76,6 +89,10 @@ impl Watch {
 }
 
 impl Live {
+    pub fn backend(&self) -> Backend {
+        if self.kernel.is_some() { Backend::Bpf } else { Backend::Notify }
+    }
+
     pub fn drain(&self) {
         if let Some(kernel) = &self.kernel {
             kernel.drain(&self.scribe);

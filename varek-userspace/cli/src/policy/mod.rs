@@ -43,6 +43,8 @@ pub enum Policy {
     Diff(diff::Args),
     /// Draft a policy that allows what a run did
     Suggest(suggest::Args),
+    /// Give a live run another policy
+    Reload(crate::live::Reload),
     /// Make a pack or a file the policy of runs that name none
     Use(packs::Use),
     /// Install a file as a pack
@@ -59,6 +61,7 @@ impl Command {
             Self::Policy(Policy::List(command)) => command.execute(),
             Self::Policy(Policy::Diff(command)) => command.execute(),
             Self::Policy(Policy::Suggest(command)) => command.execute(),
+            Self::Policy(Policy::Reload(command)) => command.execute(),
             Self::Policy(Policy::Use(command)) => command.execute(),
             Self::Policy(Policy::Add(command)) => command.execute(),
         }
