@@ -145,6 +145,7 @@ impl Setup {
             cwd: folder.to_owned(),
             user: identity.clone(),
             network: settings.network,
+            egress: None,
             host_tmp: Vec::new(),
             placement: placement.clone(),
             backstop: None,

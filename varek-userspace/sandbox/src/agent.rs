@@ -35,6 +35,7 @@ pub struct Agent {
 pub struct Surroundings {
     pub root: OwnedFd,
     pub sock_diag: OwnedFd,
+    pub egress: Option<[OwnedFd; 2]>,
     pub backstop: Backstop,
     pub noexec_mounts: Vec<PathBuf>,
 }
@@ -74,8 +75,8 @@ impl Agent {
         self.report.send(&(errno as i32));
     }
 
-    fn confine(&self, spec: &Spec, surroundings: Surroundings) -> Result<(Confined, [OwnedFd; 3]), Failure> {
-        let Surroundings { root, sock_diag, backstop, noexec_mounts } = surroundings;
+    fn confine(&self, spec: &Spec, surroundings: Surroundings) -> Result<(Confined, Vec<OwnedFd>), Failure> {
+        let Surroundings { root, sock_diag, egress, backstop, noexec_mounts } = surroundings;
         // `kill(0, ...)` reaches a whole process group, across PID namespaces too.
         setpgid(Pid::from_raw(0), Pid::from_raw(0)).during(Step::Signals)?;
         spec.user.assume().during(Step::Privileges)?;
@@ -90,11 +91,12 @@ impl Agent {
             listener: listener.as_raw_fd(),
             root: root.as_raw_fd(),
             sock_diag: sock_diag.as_raw_fd(),
+            egress: egress.as_ref().map(|sockets| sockets.each_ref().map(AsRawFd::as_raw_fd)),
             killable_wait,
             landlock,
             noexec_mounts,
         };
-        Ok((confined, [listener, root, sock_diag]))
+        Ok((confined, [listener, root, sock_diag].into_iter().chain(egress.into_iter().flatten()).collect()))
     }
 
     /// Returns the listener, and whether the kernel offered the killable wait.

@@ -21,7 +21,7 @@ use crate::channel::{Channel, Event, Order};
 use crate::error::{During, Failure, Step};
 use crate::lookout::Lookout;
 use crate::signals::{self, Inbox};
-use crate::{Spec, mounts, terminal};
+use crate::{Egress, Spec, mounts, terminal};
 
 pub fn live(spec: &Spec, namespaces: CloneFlags, agent: Agent, warden: &Channel) {
     let (agent, terminal_name) = match build(spec, namespaces, agent, warden) {
@@ -57,10 +57,11 @@ fn build(
     if spec.network == Network::Private {
         process::raise_loopback(sock_diag.as_fd()).during(Step::Network)?;
     }
+    let egress = spec.egress.as_ref().map(Egress::listen).transpose().during(Step::Network)?;
     // Everything that needs a path is opened here, since in its cgroup the agent's calls are already decided.
     let root = open("/", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).during(Step::Descriptors)?;
     let backstop = Backstop::prepare(spec).during(Step::Backstop)?;
-    let surroundings = Surroundings { root, sock_diag, backstop, noexec_mounts: mounted.noexec };
+    let surroundings = Surroundings { root, sock_diag, egress, backstop, noexec_mounts: mounted.noexec };
 
     process::forbid_gaining_capabilities().during(Step::Privileges)?;
     prctl::set_no_new_privs().during(Step::Privileges)?;

@@ -6,6 +6,7 @@
 mod agent;
 mod backstop;
 mod channel;
+mod egress;
 mod environment;
 mod error;
 pub mod filter;
@@ -21,6 +22,7 @@ mod signals;
 mod spec;
 mod terminal;
 
+pub use egress::{Egress, GENERATED_FOLDER, Generated};
 pub use environment::scrubbed_environment;
 pub use error::{Error, Failure, Step};
 pub use identity::{Account, Identity};

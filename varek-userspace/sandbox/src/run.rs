@@ -41,6 +41,7 @@ pub struct Paused {
     listener: Option<OwnedFd>,
     root: OwnedFd,
     sock_diag: OwnedFd,
+    egress: Option<[OwnedFd; 2]>,
     inherited: Vec<RawFd>,
     isolation: Isolation,
 }
@@ -90,6 +91,11 @@ impl Paused {
     /// A `NETLINK_SOCK_DIAG` socket of the run's network namespace.
     pub fn sock_diag(&self) -> std::io::Result<OwnedFd> {
         self.sock_diag.try_clone()
+    }
+
+    /// Under [`Spec::egress`]: the resolver's socket and the proxy's listener, in the run's network.
+    pub fn take_egress_sockets(&mut self) -> Option<[OwnedFd; 2]> {
+        self.egress.take()
     }
 
     /// The descriptors that the agent inherits. Until [`Self::release`], the same numbers name them here.
@@ -190,7 +196,12 @@ fn spawn(spec: &Spec, signals: CallerSignals) -> Result<Paused, Error> {
     let (agent, confined) = await_confinement(&channel, &report)?;
     let process = process::pidfd_open(agent).during(Step::Handover)?;
     let copy = |number| process::pidfd_getfd(process.as_fd(), number).during(Step::Handover);
+    let egress = match confined.egress {
+        Some([resolver, proxy]) => Some([copy(resolver)?, copy(proxy)?]),
+        None => None,
+    };
     Ok(Paused {
+        egress,
         listener: Some(copy(confined.listener)?),
         root: copy(confined.root)?,
         sock_diag: copy(confined.sock_diag)?,

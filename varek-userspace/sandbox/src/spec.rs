@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use varek_policy::{Layers, Network, Placement};
 
-use crate::Identity;
+use crate::{Egress, Identity};
 
 #[derive(Debug)]
 pub struct Spec {
@@ -19,6 +19,8 @@ pub struct Spec {
     pub cwd: PathBuf,
     pub user: Identity,
     pub network: Network,
+    /// Only with a private network.
+    pub egress: Option<Egress>,
     /// Files and folders beneath `/tmp` or `/dev/shm` that stay the host's, as `cwd` does. Paths that are
     /// missing or lie elsewhere are ignored, and so are those two folders themselves.
     pub host_tmp: Vec<PathBuf>,

@@ -2,12 +2,14 @@
 //!
 //! Nothing is mounted read-only, since `EROFS` would hide refusals from the hooks, and nothing is created on the host.
 
+mod generated;
 mod temporary;
 mod terminals;
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::OFlag;
 use nix::mount::{MsFlags, mount};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
@@ -16,6 +18,7 @@ use crate::backstop::may_launch_beneath;
 use crate::error::{During, Failure, Step};
 
 const NONE: Option<&str> = None;
+const NO_LINKS: OFlag = OFlag::O_PATH.union(OFlag::O_NOFOLLOW).union(OFlag::O_CLOEXEC);
 
 pub struct Mounted {
     pub noexec: Vec<PathBuf>,
@@ -38,6 +41,9 @@ pub fn build(spec: &Spec) -> Result<Mounted, Failure> {
             .map_err(|error| Step::Temporary.failed(format_args!("{folder:?}: {error}")))?;
         noexec.extend((!launchable).then_some(folder));
     }
+    if let Some(egress) = &spec.egress {
+        generated::show(&egress.files).during(Step::Generated)?;
+    }
     Ok(Mounted { noexec, terminal_name })
 }
 
@@ -58,6 +64,9 @@ fn mount_new(kind: &str, target: &Path, flags: MsFlags, options: &str) -> nix::R
 
 /// Shows an object that was opened before it was covered.
 fn bind(source: &OwnedFd, target: &Path) -> nix::Result<()> {
-    let source = format!("/proc/self/fd/{}", source.as_raw_fd());
-    mount(Some(source.as_str()), target, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)
+    mount(Some(&descriptor_path(source)), target, NONE, MsFlags::MS_BIND | MsFlags::MS_REC, NONE)
+}
+
+fn descriptor_path(object: &OwnedFd) -> PathBuf {
+    format!("/proc/self/fd/{}", object.as_raw_fd()).into()
 }

@@ -7,15 +7,13 @@ use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Component, Path};
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, open, openat, readlinkat};
+use nix::fcntl::{open, openat, readlinkat};
 use nix::mount::MsFlags;
 use nix::sys::stat::{FileStat, Mode, fstat};
 use nix::unistd::Uid;
 
-use super::{bind, mount_new};
-use crate::Spec;
-
-const NO_LINKS: OFlag = OFlag::O_PATH.union(OFlag::O_NOFOLLOW).union(OFlag::O_CLOEXEC);
+use super::{NO_LINKS, bind, mount_new};
+use crate::{GENERATED_FOLDER, Spec};
 
 pub fn replace(folder: &Path, spec: &Spec, launchable: bool) -> io::Result<()> {
     let host = open(folder, NO_LINKS, Mode::empty())?;
@@ -25,8 +23,9 @@ pub fn replace(folder: &Path, spec: &Spec, launchable: bool) -> io::Result<()> {
     let size = spec.tmp_size.map(|bytes| format!(",size={}", bytes.max(1))).unwrap_or_default();
     mount_new("tmpfs", folder, flags, &format!("mode=1777{size}"))?;
 
+    let named = spec.host_tmp.iter().filter(|path| !path.starts_with(GENERATED_FOLDER));
     let mut kept: Vec<&Path> =
-        spec.host_tmp.iter().chain([&spec.cwd]).filter_map(|path| path.strip_prefix(folder).ok()).collect();
+        named.chain([&spec.cwd]).filter_map(|path| path.strip_prefix(folder).ok()).collect();
     kept.retain(|path| {
         path.file_name().is_some() && path.components().all(|part| matches!(part, Component::Normal(_)))
     });
