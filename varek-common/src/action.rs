@@ -50,6 +50,9 @@ actions! {
     Connect => "net.connect",
     Send => "net.send",
     Bind => "net.bind",
+    Proxy => "net.proxy",
+    Request => "net.request",
+    Mcp => "net.mcp",
 }
 
 impl Action {

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use varek_policy::{Kind, Layers, Question, Role, Rule, Verb, Verdict};
+use varek_policy::{Kind, Layer, Layers, Question, Role, Rule, Verb, Verdict};
 
 use crate::matching::{Hit, Index, matches, witnessed};
 use crate::residual::{PATH_KINDS, Positions};
@@ -58,13 +58,18 @@ impl<C> Certified<C> {
 }
 
 pub struct Checker {
-    layers: Arc<Layers>,
-    index: Index,
+    pub(crate) layers: Arc<Layers>,
+    pub(crate) index: Index,
+    /// For each layer, whether it has a request rule and whether it has an MCP rule.
+    pub(crate) speaks: Vec<[bool; 2]>,
 }
 
 impl Checker {
     pub fn new(layers: Arc<Layers>) -> Self {
-        Self { index: Index::new(&layers), layers }
+        let has = |layer: &Layer| {
+            [Kind::Request, Kind::Mcp].map(|kind| layer.rules.iter().any(|rule| rule.kind == kind))
+        };
+        Self { index: Index::new(&layers), speaks: layers.0.iter().map(has).collect(), layers }
     }
 
     /// Accepts a call that has a good certificate for each of its questions, in order, and at least one question.
@@ -84,6 +89,9 @@ impl Checker {
             Question::SameBeneath { one, other } => return self.same_beneath(one, other, certificate),
             _ => {}
         }
+        if let Some(traffic) = self.traffic(question) {
+            return traffic?.check(certificate);
+        }
         let object = self.object(question)?;
         if certificate.steps.len() != self.layers.0.len() {
             return Err(Rejected::Layers);
@@ -97,9 +105,12 @@ impl Checker {
 
     /// Checks a record that has only `cert_rule` and `cert_witness`. The checker decides the other layers itself.
     pub fn check_policy_step(&self, question: &Question, step: &Step) -> Result<(), Rejected> {
-        let object = self.object(question)?;
         let own =
             self.layers.0.iter().position(|layer| layer.role == Role::Policy).ok_or(Rejected::Layers)?;
+        if let Some(traffic) = self.traffic(question) {
+            return traffic?.check_one(own, step);
+        }
+        let object = self.object(question)?;
         let check = |word| match object
             .layers()
             .find(|&layer| object.decide(question, layer, word).0 != Verdict::Satisfied)
@@ -119,7 +130,10 @@ impl Checker {
             Question::GainsNothing { .. } | Question::SameBeneath { .. } => {
                 self.check(question, &Certificate::default()).map(|()| Verdict::Satisfied)
             }
-            _ => self.object(question).map(|object| object.verdict(question)),
+            _ => match self.traffic(question) {
+                Some(traffic) => traffic.map(|traffic| traffic.verdict()),
+                None => self.object(question).map(|object| object.verdict(question)),
+            },
         };
         match verdict {
             Ok(verdict) => verdict,
@@ -227,7 +241,7 @@ impl Object<'_> {
             Question::Unix { .. } => self.first(layer, Kind::Unix, |_| true),
             Question::Connect(_) => self.first(layer, Kind::Address, |_| true),
             Question::Listen(_) => self.first(layer, Kind::Listen, |_| true),
-            Question::GainsNothing { .. } | Question::SameBeneath { .. } => None,
+            _ => None,
         };
         let verdict = match (hit.map(|hit| hit.rule.verb), question) {
             (Some(Verb::Allow), _) => Verdict::Satisfied,
@@ -298,7 +312,7 @@ impl Object<'_> {
 }
 
 /// The kernel sends what is addressed to `0.0.0.0` or `::` to loopback.
-fn destination(address: SocketAddr) -> SocketAddr {
+pub(crate) fn destination(address: SocketAddr) -> SocketAddr {
     match address.ip().to_canonical() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => (Ipv4Addr::LOCALHOST, address.port()).into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => (Ipv6Addr::LOCALHOST, address.port()).into(),
@@ -306,7 +320,7 @@ fn destination(address: SocketAddr) -> SocketAddr {
     }
 }
 
-fn key(address: SocketAddr) -> Vec<u8> {
+pub(crate) fn key(address: SocketAddr) -> Vec<u8> {
     let ip = match address.ip() {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,

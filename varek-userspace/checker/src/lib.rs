@@ -11,6 +11,7 @@ mod layout;
 mod matching;
 mod residual;
 mod table;
+mod traffic;
 mod words;
 
 pub use certificate::{Certificate, Malformed, Step, Witness};

@@ -193,7 +193,9 @@ pub fn witnessed(witness: &Witness, kind: Kind, pattern: &Pattern, text: &[u8]) 
         (Witness::Plain, [Literal(_) | Any] | [Literal(_), Any] | [Any, Literal(_)]) => {
             matches(pattern, text)
         }
-        (Witness::Plain, _) => matches!(kind, Kind::Address | Kind::Listen) && matches(pattern, text),
+        (Witness::Plain, _) => {
+            matches!(kind, Kind::Address | Kind::Listen | Kind::Name) && matches(pattern, text)
+        }
         (Witness::Contains(offset), [Any, Literal(bytes), Any]) => {
             text.get(*offset as usize..).is_some_and(|rest| rest.starts_with(bytes))
         }

@@ -114,7 +114,7 @@ impl Positions {
             Kind::Exec => (ALLOW_LAUNCH | DENY_LAUNCH, ALLOW_LAUNCH, DENY_LAUNCH),
             Kind::Unix | Kind::Address => (CONNECT, CONNECT, 0),
             Kind::Listen => (LISTEN, LISTEN, 0),
-            Kind::Name => (0, 0, 0),
+            Kind::Name | Kind::Request | Kind::Mcp | Kind::Credential => (0, 0, 0),
         };
         let value = if rule.verb == Verb::Allow { allowed } else { denied };
         let conditional = classes.is_none() || (rule.kind == Kind::Exec && !rule.argv.is_empty());

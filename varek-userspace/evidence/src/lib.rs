@@ -19,7 +19,7 @@ mod write;
 
 pub use audit::{AnchoredRun, AuditOptions, Follow, Integrity, Pin, Report, Tally, anchored_runs, audit};
 pub use chain::sha256_hex;
-pub use decision::{Decision, Via, now_ns};
+pub use decision::{Decision, Traffic, Via, now_ns};
 pub use error::Error;
 pub use export::{
     OCSF_VERSION, audit_bundle, export_bundle, export_cyclonedx, export_ocsf, verify_signed_json,
@@ -29,7 +29,7 @@ pub use json::to_json;
 pub use key::{PublicKey, SigningKey};
 pub use read::{DecisionRecord, Entry, Event, Place, Reader, Record, Subject, action_named};
 pub use reason::{Ground, Reason};
-pub use redact::{MARK, redact, redact_argv};
+pub use redact::{MARK, redact, redact_argv, redact_object};
 pub use refusals::{Counts, Refusal, Refusals};
 pub use runs::{RunInfo, RunState, find_stream, list_runs};
 pub use text::{display_path, display_safe};

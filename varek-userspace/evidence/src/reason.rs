@@ -73,6 +73,23 @@ reasons! {
     RingFull => "ring_full", Refused;
     /// A form of call that is always refused, such as a source route.
     UnsupportedCall => "unsupported_call", Refused;
+    /// The policy allows the call, and no step of the held plan covers it.
+    OutsidePlan => "outside_plan", Refused;
+    /// DNS of the agent's own, or a name past its budget.
+    DnsRefused => "dns_refused", Refused;
+    MaxBody => "max_body", Refused;
+    /// A greeting, target or framing that the proxy does not pass on.
+    MalformedRequest => "malformed_request", Refused;
+    /// The request names another host than its connection does.
+    HostMismatch => "host_mismatch", Refused;
+    /// The header does not hold just the placeholder, or a token is not for this server.
+    CredentialRefused => "credential_refused", Refused;
+    /// The server's certificate does not verify.
+    ServerUnverified => "server_unverified", Refused;
+    /// One of the proxy's limits on connections or time.
+    ProxyLimit => "proxy_limit", Refused;
+    /// A sub-agent cannot start as it was launched: from several threads, or with code named in its environment.
+    SubagentRefused => "subagent_refused", Refused;
 
     /// A hook found the call in the checked table.
     KernelTableAllow => "kernel_table_allow", Certified;
@@ -88,6 +105,9 @@ reasons! {
     DialFailed => "dial_failed", Certified;
     SendAllowed => "send_allowed", Certified;
     BindAllowed => "bind_allowed", Certified;
+    ProxyDialed => "proxy_dialed", Certified;
+    RequestAllowed => "request_allowed", Certified;
+    McpAllowed => "mcp_allowed", Certified;
 
     /// The run's first launch. The audit still checks that no layer refuses it.
     BootstrapExecAllow => "bootstrap_exec_allow", Exempt;
@@ -97,6 +117,10 @@ reasons! {
     NamelessObject => "nameless_object", Exempt;
     /// One of the run's own sockets: a Unix one, or a local address in its private network.
     OwnSocket => "own_socket", Exempt;
+    /// A connect or send to the stub resolver, 127.53.53.53:53.
+    DnsStub => "dns_stub", Exempt;
+    /// A connect on a proxied port, handed to the proxy, which decides it by name.
+    ProxyHandoff => "proxy_handoff", Exempt;
 }
 
 impl Reason {
@@ -114,6 +138,9 @@ impl Reason {
                 Action::Connect => Self::DialedFdInjection,
                 Action::Send => Self::SendAllowed,
                 Action::Bind => Self::BindAllowed,
+                Action::Proxy => Self::ProxyDialed,
+                Action::Request => Self::RequestAllowed,
+                Action::Mcp => Self::McpAllowed,
                 _ if action.is_lookup() => Self::MetadataAnswered,
                 _ => Self::ChangeDone,
             },

@@ -7,7 +7,9 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use varek_policy::{ByteSet, FlagTest, Kind, Layer, Layers, Origin, Pattern, Role, Rule, Token, Verb};
+use varek_policy::{
+    ByteSet, FlagTest, Kind, Layer, Layers, Options, Origin, Pattern, Role, Rule, Token, Verb,
+};
 
 use crate::redact::{redact, redact_str};
 
@@ -35,6 +37,8 @@ struct StoredRule<'a> {
     text: Cow<'a, str>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     because: Option<Cow<'a, str>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    options: Option<Cow<'a, Options>>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -76,6 +80,7 @@ fn store_layer(layer: &Layer) -> StoredLayer<'_> {
             line: origin.line,
             text: redact_str(&origin.text),
             because: origin.because.as_deref().map(redact_str),
+            options: (rule.options != Options::default()).then_some(Cow::Borrowed(&rule.options)),
         }
     });
     StoredLayer { role: layer.role, rules: rules.collect() }
@@ -92,6 +97,7 @@ fn restore_layer(layer: StoredLayer) -> Option<Layer> {
             patterns: restore_patterns(rule.patterns)?,
             flags: FlagTest { mask, value, write, lookup },
             argv: restore_patterns(rule.argv)?,
+            options: rule.options.map(Cow::into_owned).unwrap_or_default(),
             origin: Origin {
                 file: file.clone(),
                 line: rule.line,

@@ -44,7 +44,7 @@ pub fn lint(rules: &[Rule]) -> Vec<Warning> {
                 Kind::Path | Kind::Exec | Kind::Unix => ineffective(rule)
                     .map(|message| (Severity::Ineffective, message))
                     .or_else(|| Some((Severity::Surprising, surprising(rule, &named)?))),
-                Kind::Address | Kind::Listen => None,
+                _ => None,
             }?;
             Some(Warning { severity, origin: rule.origin.clone(), message })
         },

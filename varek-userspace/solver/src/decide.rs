@@ -5,17 +5,19 @@ use std::sync::Arc;
 use varek_checker::{Certificate, Step, Witness};
 use varek_common::address::Endpoint;
 use varek_common::{MAX_PATH, flags};
-use varek_policy::{Kind, Layers, Question, Role, Rule, RuleId, Verb, Verdict};
+use varek_policy::{Kind, Layers, MAX_REQUEST, Question, Role, Rule, RuleId, Verb, Verdict};
 
 use crate::beneath::Beneath;
 use crate::explore::PATH_KINDS;
 use crate::glob;
 use crate::index::{Index, Match};
+use crate::traffic::Speaks;
 use crate::words::{tested_bits, words};
 
 pub struct Solver {
     layers: Arc<Layers>,
     index: Index,
+    pub(crate) speaks: Vec<Speaks>,
     beneath: Beneath,
 }
 
@@ -36,7 +38,8 @@ impl Ruling {
 
 impl Solver {
     pub fn new(layers: Arc<Layers>) -> Self {
-        Self { index: Index::new(&layers), layers, beneath: Beneath::default() }
+        let speaks = layers.0.iter().map(Speaks::of).collect();
+        Self { index: Index::new(&layers), speaks, layers, beneath: Beneath::default() }
     }
 
     pub fn layers(&self) -> &Arc<Layers> {
@@ -61,6 +64,12 @@ impl Solver {
             Question::Connect(address) => {
                 self.endpoint(Kind::Address, Endpoint::from(address).as_destination())?
             }
+            Question::Dial { address, names } => self.dial(address, names)?,
+            Question::Host { name, port } => {
+                self.find(&[Kind::Name], format!("{name}:{port}").as_bytes())?.reach(Kind::Name)
+            }
+            Question::Request { object } => self.request(object)?,
+            Question::Mcp { object } => self.mcp(object)?,
             Question::Listen(address) => self.endpoint(Kind::Listen, address.into())?,
             Question::GainsNothing { from, to } => self.gains_nothing(from, to)?,
             Question::SameBeneath { one, other } => {
@@ -69,8 +78,9 @@ impl Solver {
         })
     }
 
-    fn find(&self, kinds: &[Kind], text: &[u8]) -> Option<Found<'_>> {
-        (text.len() <= MAX_PATH && !self.layers.0.is_empty())
+    pub(crate) fn find(&self, kinds: &[Kind], text: &[u8]) -> Option<Found<'_>> {
+        let longest = if matches!(kinds, [Kind::Request | Kind::Mcp]) { MAX_REQUEST } else { MAX_PATH };
+        (text.len() <= longest && !self.layers.0.is_empty())
             .then(|| Found { layers: &self.layers, matches: self.index.matches(&self.layers, kinds, text) })
     }
 
@@ -125,9 +135,9 @@ fn best_arguments(rule: &Rule) -> bool {
 }
 
 /// The rules that match one object.
-struct Found<'a> {
+pub(crate) struct Found<'a> {
     layers: &'a Layers,
-    matches: Vec<Match<'a>>,
+    pub matches: Vec<Match<'a>>,
 }
 
 impl<'a> Found<'a> {
@@ -150,7 +160,10 @@ impl<'a> Found<'a> {
     }
 
     fn launch(&self, first: bool, holds: impl Fn(&Rule) -> bool) -> Ruling {
-        self.combine(|layer| self.first(layer, Kind::Exec, &holds), |role| first && role == Role::Policy)
+        self.combine(
+            |layer| self.first(layer, Kind::Exec, &holds),
+            |layer| first && self.layers.0[layer].role == Role::Policy,
+        )
     }
 
     /// [`varek_common::table::Rights::GRANTED_LAUNCH`], which a first launch needs only if its arguments matter.
@@ -170,10 +183,10 @@ impl<'a> Found<'a> {
     }
 
     /// The worst of the layers' verdicts, given each one's deciding rule and whether it can do without one.
-    fn combine<'s>(
+    pub fn combine<'s>(
         &'s self,
         deciding: impl Fn(u32) -> Option<&'s Match<'a>>,
-        needs_no_rule: impl Fn(Role) -> bool,
+        needs_no_rule: impl Fn(usize) -> bool,
     ) -> Ruling {
         let mut ruling = Ruling::bare(Verdict::Satisfied);
         for (number, layer) in (0..).zip(&self.layers.0) {
@@ -183,7 +196,7 @@ impl<'a> Found<'a> {
                     return Ruling { rule: Some(found.id), ..Ruling::bare(Verdict::Unsatisfied) };
                 }
                 Some(found) if layer.role == Role::Policy => ruling.rule = Some(found.id),
-                None if !needs_no_rule(layer.role) => ruling.verdict = Verdict::Unknown,
+                None if !needs_no_rule(number as usize) => ruling.verdict = Verdict::Unknown,
                 _ => {}
             }
             let step = found.map(|found| Step { rule: found.id.index, witness: found.witness.clone() });
@@ -201,7 +214,7 @@ impl<'a> Found<'a> {
         self.first(layer, Kind::Path, |rule| rule.flags.holds_for_open(word))
     }
 
-    fn first(&self, layer: u32, kind: Kind, holds: impl Fn(&Rule) -> bool) -> Option<&Match<'a>> {
+    pub fn first(&self, layer: u32, kind: Kind, holds: impl Fn(&Rule) -> bool) -> Option<&Match<'a>> {
         self.matches
             .iter()
             .find(|found| found.id.layer == layer && found.rule.kind == kind && holds(found.rule))

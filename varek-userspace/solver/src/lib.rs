@@ -14,6 +14,7 @@ mod minimise;
 mod placement;
 mod residual;
 mod too_big;
+mod traffic;
 mod words;
 
 pub use analysis::{Shadowed, Unmet, Widening, check_expectations, diff, shadowed};

@@ -50,7 +50,7 @@ impl Effect {
             (Kind::Exec, _) => (ALLOW_LAUNCH | DENY_LAUNCH, ALLOW_LAUNCH, DENY_LAUNCH),
             (Kind::Unix | Kind::Address, _) => (CONNECT, CONNECT, 0),
             (Kind::Listen, _) => (LISTEN, LISTEN, 0),
-            (Kind::Name, _) => (NAME, NAME, 0),
+            (Kind::Name | Kind::Request | Kind::Mcp | Kind::Credential, _) => (NAME, NAME, 0),
         };
         let value = if rule.verb == Verb::Allow { allowed } else { denied };
         let conditional = classes.is_none() || (rule.kind == Kind::Exec && !rule.argv.is_empty());

@@ -49,6 +49,7 @@ impl Rules {
             sha256: policy.sha256.clone(),
             layers: policy.enforced.clone(),
             shadow: policy.shadow.clone(),
+            confined: policy.confined.clone(),
             settings: policy.settings.clone(),
             table_digest: table.map(|table| table.digest.clone()).unwrap_or_default(),
             placement: serde_json::json!(placement),

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use serde_json::value::RawValue;
-use varek_policy::Layers;
+use varek_policy::{Confined, Layers};
 
 pub(crate) use self::lines::Lines;
 pub use self::lines::Place;
@@ -95,7 +95,7 @@ impl Reader {
 /// Takes the rules of a start or a reload into `policy`.
 fn parse_event(line: &[u8], policy: &mut Policy) -> Result<Event, String> {
     let line = String::from_utf8_lossy(line);
-    let (event, [layers, shadow]) = split_event(&line).map_err(bad)?;
+    let (event, [layers, shadow, confined]) = split_event(&line).map_err(bad)?;
     if event.name == "run_start" && event.fields.get("varek_format").is_some_and(|format| *format != FORMAT) {
         return Err(format!("the stream's format is not version {FORMAT}; use a newer VAREK"));
     }
@@ -106,7 +106,12 @@ fn parse_event(line: &[u8], policy: &mut Policy) -> Result<Event, String> {
         };
         let text = |field| event.text(field).unwrap_or_default().to_owned();
         let settings = event.fields.get("settings").cloned().map(serde_json::from_value).transpose();
+        let confined = confined.map(|text| serde_json::from_str::<Vec<(String, &RawValue)>>(text.get()));
+        let confined = confined.transpose().map_err(bad)?.unwrap_or_default().into_iter();
         *policy = Policy {
+            confined: confined
+                .map(|(name, text)| Ok(Confined { name, layers: restore(text)? }))
+                .collect::<Result<_, String>>()?,
             path: text("policy_path"),
             sha256: text("policy_sha256"),
             layers: layers.map(restore).transpose()?.unwrap_or_default(),
@@ -119,10 +124,10 @@ fn parse_event(line: &[u8], policy: &mut Policy) -> Result<Event, String> {
     Ok(event)
 }
 
-/// An event, and the text of its enforced and shadow layers.
-pub(crate) fn split_event(line: &str) -> serde_json::Result<(Event, [Option<&RawValue>; 2])> {
+/// An event, and the text of its enforced, shadow and confined layers.
+pub(crate) fn split_event(line: &str) -> serde_json::Result<(Event, [Option<&RawValue>; 3])> {
     let mut members: BTreeMap<String, &RawValue> = serde_json::from_str(line)?;
-    let layers = ["layers", "shadow_layers"].map(|name| members.remove(name));
+    let layers = ["layers", "shadow_layers", "confined_layers"].map(|name| members.remove(name));
     let name = serde_json::from_str(members.get("event").map_or("", |name| name.get()))?;
     let fields =
         members.into_iter().map(|(name, text)| Ok((name, serde_json::from_str::<Value>(text.get())?)));

@@ -1,6 +1,7 @@
 //! The lines of a stream, typed.
 
 use std::borrow::Cow;
+use std::net::SocketAddr;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
@@ -98,6 +99,22 @@ pub struct DecisionRecord<'a> {
     pub latency_us: u64,
     #[serde(default, rename = "timestamp_ns")]
     pub time_ns: u64,
+    /// Whose layers decided: 0 for the agent's.
+    #[serde(default, rename = "cert_subject")]
+    pub subject: u32,
+    /// The names among a connect's candidates, without their port.
+    #[serde(default, rename = "candidates", deserialize_with = "candidate_names")]
+    pub names: Vec<String>,
+    #[serde(default, deserialize_with = "numeric_address")]
+    pub dialed: Option<SocketAddr>,
+    pub credential: Option<String>,
+    pub credential_header: Option<String>,
+    pub body_len: Option<u64>,
+    pub rpc_id: Option<Value>,
+    pub why: Option<String>,
+    /// The link that a launch adds to `obo`.
+    #[serde(rename = "subagent")]
+    pub launches: Option<String>,
     target_hex: Option<String>,
     resolved_hex: Option<String>,
     argv_hex: Option<Vec<String>>,
@@ -108,7 +125,7 @@ pub struct DecisionRecord<'a> {
 pub struct Subject<'a>(#[serde(borrow)] pub Cow<'a, str>);
 
 impl<'a> DecisionRecord<'a> {
-    /// `None` for an action that this VAREK does not decide, such as `net.request`.
+    /// `None` for an action that this VAREK does not decide.
     pub fn known_action(&self) -> Option<Action> {
         action_named(&self.action)
     }
@@ -133,7 +150,15 @@ impl<'a> DecisionRecord<'a> {
     }
 
     pub fn question(&self) -> Option<Question<'_>> {
-        crate::decision::question(self.known_action()?, &self.resolved, self.flags, &self.argv, self.first)
+        crate::decision::question(
+            self.known_action()?,
+            &self.resolved,
+            self.flags,
+            &self.argv,
+            self.first,
+            &self.names,
+            self.dialed,
+        )
     }
 
     pub(super) fn parse(line: &'a [u8]) -> serde_json::Result<Self> {
@@ -200,4 +225,16 @@ fn rule_id<'de, D: Deserializer<'de>>(from: D) -> Result<Option<RuleId>, D::Erro
 
 fn text_arguments<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Vec<u8>>, D::Error> {
     Ok(Vec::<String>::deserialize(from)?.into_iter().map(String::into_bytes).collect())
+}
+
+fn candidate_names<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    let candidates = Vec::<String>::deserialize(from)?;
+    let named = candidates.iter().filter(|candidate| candidate.parse::<SocketAddr>().is_err());
+    Ok(named
+        .map(|candidate| candidate.rsplit_once(':').map_or(&**candidate, |(name, _)| name).into())
+        .collect())
+}
+
+fn numeric_address<'de, D: Deserializer<'de>>(from: D) -> Result<Option<SocketAddr>, D::Error> {
+    Ok(String::deserialize(from)?.parse().ok())
 }

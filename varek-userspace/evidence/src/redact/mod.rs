@@ -7,8 +7,13 @@ mod shapes;
 use std::borrow::Cow;
 use std::ops::Range;
 
+use varek_common::Action;
+
 /// What stands where a secret stood.
 pub const MARK: &str = "[REDACTED]";
+
+/// A longer text before a query's `=` may be a padded token, and not a name.
+const MAX_KEY: usize = 20;
 
 /// Borrows when there is nothing to remove, and then allocates nothing.
 pub fn redact(text: &[u8]) -> Cow<'_, [u8]> {
@@ -16,6 +21,22 @@ pub fn redact(text: &[u8]) -> Cow<'_, [u8]> {
     find_plain(text, &mut secrets);
     encoded::find(text, &mut secrets);
     without(text, secrets)
+}
+
+/// A call's object. A query loses every value, since no shape tells which of them are secrets.
+pub fn redact_object(action: Action, object: &[u8]) -> Cow<'_, [u8]> {
+    let is_url = matches!(action, Action::Request | Action::Mcp);
+    let Some(mark) = is_url.then(|| memchr::memchr(b'?', object)).flatten() else { return redact(object) };
+    let (mut secrets, mut start) = (Vec::new(), mark + 1);
+    for parameter in object[start..].split(|&byte| byte == b'&') {
+        let value =
+            start + memchr::memchr(b'=', parameter).filter(|&at| at <= MAX_KEY).map_or(0, |at| at + 1);
+        start += parameter.len() + 1;
+        secrets.extend((value < start - 1).then_some(value..start - 1));
+    }
+    find_plain(object, &mut secrets);
+    encoded::find(object, &mut secrets);
+    without(object, secrets)
 }
 
 /// Also removes the argument after an option such as `--password`.

@@ -6,6 +6,7 @@ mod options;
 mod pending;
 mod retention;
 mod segments;
+mod traffic;
 
 use std::path::{Path, PathBuf};
 use std::thread::{self, JoinHandle};
@@ -284,5 +285,10 @@ fn push_policy(line: &mut Vec<u8>, policy: &Policy) {
             push(line, &[",\"", name, "\":"]);
             push_value(line, &rules::store(layers));
         }
+    }
+    if !policy.confined.is_empty() {
+        let confined = policy.confined.iter().map(|subject| (&subject.name, rules::store(&subject.layers)));
+        push(line, &[",\"confined_layers\":"]);
+        push_value(line, &Vec::from_iter(confined));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use varek_policy::{Layers, Settings};
+use varek_policy::{Confined, Layers, Settings};
 
 use super::Retention;
 use crate::redact::{redact, redact_argv};
@@ -52,6 +52,7 @@ pub struct Policy {
     pub layers: Arc<Layers>,
     /// In a dry run, the layers whose refusals are only recorded.
     pub shadow: Option<Arc<Layers>>,
+    pub confined: Vec<Confined>,
     pub settings: Settings,
     /// In hex. Empty when no table was loaded.
     pub table_digest: String,
@@ -115,6 +116,14 @@ impl Policy {
     /// The layers that a record's rule is counted in.
     pub(crate) fn deciding(&self, enforced: bool) -> &Layers {
         self.shadow.as_ref().filter(|_| !enforced).unwrap_or(&self.layers)
+    }
+
+    /// The layers that decide for a subject, by its number. `None` if there is no such subject.
+    pub fn layers_of(&self, subject: u32, enforced: bool) -> Option<&Layers> {
+        match subject.checked_sub(1) {
+            None => Some(self.deciding(enforced)),
+            Some(index) => self.confined.get(index as usize).map(|confined| &*confined.layers),
+        }
     }
 
     /// Everything but the rules, which are too many to pass through a [`Value`].

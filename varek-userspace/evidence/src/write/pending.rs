@@ -8,10 +8,11 @@ use nix::errno::Errno;
 use rustc_hash::FxBuildHasher;
 use varek_checker::Certificate;
 use varek_common::Action;
-use varek_policy::{RuleId, Verdict};
+use varek_policy::{Layers, RuleId, Verdict};
 
+use super::traffic::{push_extras, push_obo};
 use crate::json::{push, push_bytes_field, push_number, push_value};
-use crate::redact::{redact, redact_argv};
+use crate::redact::{redact_argv, redact_object};
 use crate::{Decision, Policy, Reason, Via, now_ns};
 
 /// These bound a stream's memory. Reaching either only writes the records out sooner.
@@ -35,6 +36,9 @@ pub struct Pending {
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Outcome {
     pid: u32,
+    subject: u32,
+    /// A hash of the chain, which one process changes only by a launch.
+    obo: u64,
     flags: u32,
     errno: i32,
     action: Action,
@@ -54,6 +58,7 @@ struct Waiting {
     target: Range<u32>,
     resolved: Range<u32>,
     fields: Range<u32>,
+    obo: Range<u32>,
     argv_redacted: bool,
 }
 
@@ -70,7 +75,12 @@ impl Pending {
     pub fn fold(&mut self, decision: &Decision) -> Result<(), Option<usize>> {
         // Launches differ in their arguments, and the halves of a rename or link must stay side by side.
         use Action::{Exec, LinkFrom, LinkTo, RenameFrom, RenameTo};
-        if !decision.allowed || matches!(decision.action, Exec | RenameFrom | RenameTo | LinkFrom | LinkTo) {
+        let has_more =
+            decision.traffic.is_some() || decision.dialed.is_some() || !decision.candidates.is_empty();
+        if !decision.allowed
+            || has_more
+            || matches!(decision.action, Exec | RenameFrom | RenameTo | LinkFrom | LinkTo)
+        {
             return Err(None);
         }
         let hash = FxBuildHasher.hash_one((decision.resolved, decision.pid, decision.action, decision.flags));
@@ -103,9 +113,11 @@ impl Pending {
                 argv_redacted = push_launch(text, decision);
             }
             if let Some(certificate) = decision.certificate.filter(|_| decision.allowed) {
-                push_certificate(text, certificate, policy);
+                push_certificate(text, certificate, policy.layers_of(decision.subject, true));
             }
+            push_extras(text, decision);
         });
+        let obo = self.keep(|text| push_obo(text, decision));
         self.records.push(Waiting {
             outcome: Outcome::of(decision),
             rule: decision.rule,
@@ -115,6 +127,7 @@ impl Pending {
             target,
             resolved,
             fields,
+            obo,
             argv_redacted,
         });
         if let Some(slot) = slot {
@@ -134,7 +147,8 @@ impl Pending {
     pub fn push_body(&self, index: usize, run: &str, seq: u64, policy: &Policy, line: &mut Vec<u8>) {
         let waiting = &self.records[index];
         let rule = waiting.rule;
-        let Outcome { pid, flags, errno, action, verdict, reason, via, allowed, enforced } = waiting.outcome;
+        let Outcome { pid, flags, errno, action, verdict, reason, via, allowed, enforced, subject, .. } =
+            waiting.outcome;
         push_number(line, "{\"report_id\":\"pr-", waiting.time_ns / 1_000_000_000);
         // A leading one keeps the fraction's zeros, and then gives way to the point.
         let point = line.len();
@@ -144,11 +158,14 @@ impl Pending {
         push(line, &["\",\"run\":\"", run]);
         push_number(line, "\",\"seq\":", seq);
         push_number(line, ",\"agent_pid\":", pid);
-        push(line, &[",\"obo\":[\"agent\"]", if enforced { "" } else { ",\"enforced\":false" }]);
+        push(line, &[",\"obo\":[\"agent\""]);
+        line.extend_from_slice(part(&self.text, &waiting.obo));
+        push(line, &["]", if enforced { "" } else { ",\"enforced\":false" }]);
         push(line, &[",\"action\":\"", action.name(), "\""]);
 
-        let resolved = redact(part(&self.text, &waiting.resolved));
-        let target = (waiting.target != waiting.resolved).then(|| redact(part(&self.text, &waiting.target)));
+        let redact = |range| redact_object(action, part(&self.text, range));
+        let resolved = redact(&waiting.resolved);
+        let target = (waiting.target != waiting.resolved).then(|| redact(&waiting.target));
         push_bytes_field(line, "target", target.as_ref().unwrap_or(&resolved));
         push_bytes_field(line, "resolved", &resolved);
         if waiting.argv_redacted || matches!(resolved, std::borrow::Cow::Owned(_)) {
@@ -158,8 +175,9 @@ impl Pending {
         let last_word = if allowed && enforced { "ALLOW" } else { "DENY" };
         push(line, &[",\"decision_raw\":\"", raw_word(verdict), "\",\"decision_final\":\"", last_word]);
         push(line, &["\",\"rule\":\"", reason.name()]);
-        let policy_line =
-            rule.and_then(|rule| policy.deciding(enforced).rule(rule)).map(|rule| rule.origin.line);
+        let policy_line = rule
+            .and_then(|rule| policy.layers_of(subject, enforced)?.rule(rule))
+            .map(|rule| rule.origin.line);
         push_number(line, "\",\"policy_line\":", policy_line.filter(|&line| line > 0).map_or(-1, i64::from));
         if let Some(rule) = rule.filter(|_| verdict != Verdict::Satisfied) {
             push_number(line, ",\"rule_at\":[", rule.layer);
@@ -198,7 +216,20 @@ impl Pending {
 impl Outcome {
     fn of(decision: &Decision) -> Self {
         let Decision { pid, flags, errno, action, verdict, reason, via, allowed, enforced, .. } = *decision;
-        Self { pid, flags, errno, action, verdict, reason, via, allowed, enforced }
+        let obo = if decision.obo.is_empty() { 0 } else { FxBuildHasher.hash_one(decision.obo) };
+        Self {
+            pid,
+            subject: decision.subject,
+            obo,
+            flags,
+            errno,
+            action,
+            verdict,
+            reason,
+            via,
+            allowed,
+            enforced,
+        }
     }
 }
 
@@ -226,8 +257,8 @@ fn push_launch(line: &mut Vec<u8>, decision: &Decision) -> bool {
     argv != decision.argv
 }
 
-fn push_certificate(line: &mut Vec<u8>, certificate: &Certificate, policy: &Policy) {
-    if let Some(step) = certificate.policy_step(&policy.layers) {
+fn push_certificate(line: &mut Vec<u8>, certificate: &Certificate, layers: Option<&Layers>) {
+    if let Some(step) = layers.and_then(|layers| certificate.policy_step(layers)) {
         push_number(line, ",\"cert_rule\":", step.rule);
         let _ = write!(line, ",\"cert_witness\":\"{}\"", step.witness);
     }

@@ -10,6 +10,7 @@ impl Chosen {
             lookups: self.lookups.unwrap_or_default(),
             network: self.network.unwrap_or_default(),
             limits: self.limits,
+            ..Settings::default()
         }
     }
 }

@@ -164,5 +164,5 @@ impl Ancestors {
 
 fn lookup_rule(patterns: Vec<Pattern>, text: String) -> Rule {
     let origin = Origin { file: Arc::from("derived"), line: 0, text, because: None };
-    Rule { verb: Verb::Allow, kind: Kind::Path, patterns, flags: LOOKUP, argv: Vec::new(), origin }
+    Rule { flags: LOOKUP, ..Rule::new(Verb::Allow, Kind::Path, patterns, origin) }
 }

@@ -18,7 +18,7 @@ use crate::lint::{self, Severity};
 use crate::load::{Loader, Site, Source, builtin, command};
 use crate::places::{SYSTEM_CONFIG_DIR, absolute};
 use crate::syntax::{Document, Import};
-use crate::{Error, Expectation, Layer, Layers, Places, Role, Rule, Settings, Verb};
+use crate::{Confined, Error, Expectation, Layer, Layers, Places, Role, Rule, Settings, Verb};
 
 /// The cache of a user without a home. It is in the run's own `/tmp`, so it is not kept.
 const PASSING_CACHE: &str = "/tmp/.cache";
@@ -54,6 +54,8 @@ pub struct Effective {
     pub enforced: Arc<Layers>,
     /// In a dry run, the layers that a real one would enforce.
     pub shadow: Option<Arc<Layers>>,
+    /// The confined sub-agents, in the order of their declarations.
+    pub confined: Vec<Confined>,
     pub settings: Settings,
     pub expectations: Vec<Expectation>,
     /// The policy's file, or a name such as `baseline`.
@@ -71,6 +73,29 @@ pub struct Effective {
     pub folders: Vec<PathBuf>,
     /// What the user should hear before the run, a line each, safe to print.
     pub notices: Vec<String>,
+}
+
+impl Effective {
+    /// The agent's layers, then each confined sub-agent's with its name. A subject's number is its place here.
+    pub fn subjects(&self) -> impl Iterator<Item = (Option<&str>, &Arc<Layers>)> {
+        let confined = self.confined.iter().map(|subject| (Some(subject.name.as_str()), &subject.layers));
+        [(None, &self.enforced)].into_iter().chain(confined)
+    }
+
+    /// Whether any subject's verdicts depend on names.
+    pub fn needs_egress(&self) -> bool {
+        let mut all = self.subjects().map(|(_, layers)| layers).chain(&self.shadow);
+        all.any(|layers| layers.need_egress(&self.settings))
+    }
+
+    /// Ends each subject's layers with a [`Role::Plan`] layer of the rules given for its name and present layers.
+    pub fn hold(&mut self, mut rules: impl FnMut(Option<&str>, &Layers) -> Vec<Rule>) {
+        let confined = self.confined.iter_mut().map(|subject| (Some(&*subject.name), &mut subject.layers));
+        for (name, layers) in [(None, &mut self.enforced)].into_iter().chain(confined) {
+            let rules = rules(name, layers);
+            Arc::make_mut(layers).0.push(Layer { role: Role::Plan, rules });
+        }
+    }
 }
 
 pub fn assemble(request: &Request) -> Result<Effective, Error> {
@@ -127,6 +152,7 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
     Ok(Effective {
         shadow: lenient.is_some().then(|| real.clone()),
         enforced: lenient.unwrap_or(real),
+        confined: Vec::new(),
         settings,
         expectations,
         path,

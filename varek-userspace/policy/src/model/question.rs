@@ -35,6 +35,28 @@ pub enum Question<'a> {
     },
     /// Reaching an address outside the run. `0.0.0.0` and `::` are decided as loopback.
     Connect(SocketAddr),
+    /// A connect to an address that these names hold. In each layer the earliest rule decides that holds for the
+    /// address or for any `name:port`. For an address that [`crate::is_special`], allows by name are skipped.
+    Dial {
+        address: SocketAddr,
+        names: &'a [String],
+    },
+    /// Reaching a lowercase name, whatever its address. Only name rules count.
+    Host {
+        name: &'a str,
+        port: u16,
+    },
+    /// A [`crate::request_object`]. An allow without a `?` does not hold for a request with a query. A layer other
+    /// than the policy passes it if it has no request rule, and if it is a ceiling, no MCP rule either. A plan must
+    /// also allow the credential of the policy's deciding rule.
+    Request {
+        object: &'a [u8],
+    },
+    /// An [`crate::mcp_object`]. A keystone or ceiling without MCP rules decides it as the request `POST URL`; in
+    /// one that has some, an earlier deny of that request still holds. Credentials are held as for a request.
+    Mcp {
+        object: &'a [u8],
+    },
     Listen(SocketAddr),
     /// Whether an object gains nothing by a new name, as [`varek_common::table::Rights::within`] has it.
     GainsNothing {
@@ -48,6 +70,9 @@ pub enum Question<'a> {
         other: &'a [u8],
     },
 }
+
+/// The longest request or MCP object that a rule can allow.
+pub const MAX_REQUEST: usize = 16 << 10;
 
 /// A file name that no rule singles out, since constants cannot hold control bytes.
 pub use varek_common::ORDINARY_NAME;

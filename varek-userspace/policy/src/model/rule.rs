@@ -5,6 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use varek_common::flags;
 
+use super::options::{Options, is_default};
+
 /// Everything that decides a run's calls. A call must be SATISFIED in every layer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Layers(pub Vec<Layer>);
@@ -30,6 +32,8 @@ pub enum Role {
     Ceiling,
     /// The run's own policy: the only layer in which the first command needs no exec rule.
     Policy,
+    /// What a held plan's steps cover. It comes last.
+    Plan,
 }
 
 /// A rule's position in [`Layers`].
@@ -51,6 +55,23 @@ pub struct Rule {
     /// Exec rules only. Each must match a whole argument after the zeroth, in this order, with any others between.
     pub argv: Vec<Pattern>,
     pub origin: Origin,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub options: Options,
+}
+
+impl Rule {
+    /// A rule without flags, arguments or options.
+    pub fn new(verb: Verb, kind: Kind, patterns: Vec<Pattern>, origin: Origin) -> Self {
+        let (flags, options) = (FlagTest::default(), Options::default());
+        Self { verb, kind, patterns, flags, argv: Vec::new(), origin, options }
+    }
+
+    /// Whether a request rule can hold for a request with a query: a deny, or an allow with a `?` or of everything.
+    pub fn covers_queries(&self) -> bool {
+        let asks = |token: &Token| matches!(token, Token::Literal(bytes) if bytes.contains(&b'?'));
+        self.verb == Verb::Deny
+            || self.patterns.iter().any(|pattern| pattern.0 == [Token::Any] || pattern.0.iter().any(asks))
+    }
 }
 
 /// Where a rule was written, for messages and records.
@@ -82,8 +103,14 @@ pub enum Kind {
     Address,
     /// `listen`; the patterns match the same keys.
     Listen,
-    /// A `host` rule with a name; the patterns match `name:port`. No call is decided by name yet.
+    /// A `host` rule with a name; the patterns match `name:port`.
     Name,
+    /// The patterns match [`crate::request_object`].
+    Request,
+    /// The patterns match [`crate::mcp_object`].
+    Mcp,
+    /// In a plan's layer only: the patterns match the names of the credentials that may be sent.
+    Credential,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use super::lexer::{Word, Words};
 use super::pattern::{Matcher, Subject, glob};
 use super::{clause, host, unsupported};
 use crate::error::Fault;
-use crate::{FlagTest, Kind, Origin, Pattern, Rule, Verb, quote};
+use crate::{Kind, Origin, Pattern, Rule, Verb, quote};
 
 const MAX_ARGV_PATTERNS: usize = 16;
 const KINDS: &[(&str, Kind)] =
@@ -17,7 +17,7 @@ pub(crate) fn parse(verb: Verb, words: &mut Words, origin: Origin) -> Result<Rul
         return Err(unsupported(word, &word.text()));
     }
     let kind = words.choose("kind of rule", KINDS)?;
-    let mut rule = Rule { verb, kind, patterns: vec![], flags: FlagTest::default(), argv: vec![], origin };
+    let mut rule = Rule::new(verb, kind, Vec::new(), origin);
     let (matcher, constant) = matcher_and_constant(words)?;
     let mut is_wildcard = false;
     match (kind, constant.after("unix:")) {

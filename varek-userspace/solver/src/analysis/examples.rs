@@ -91,7 +91,7 @@ impl Shape {
             Kind::Path | Kind::Exec | Kind::Unix => Self::Path,
             Kind::Address => Self::Destination,
             Kind::Listen => Self::Key,
-            Kind::Name => Self::Name,
+            Kind::Name | Kind::Request | Kind::Mcp | Kind::Credential => Self::Name,
         }
     }
 

@@ -79,14 +79,7 @@ pub fn rule(rng: &mut Rng) -> Rule {
 
 fn allow_all(kind: Kind) -> Rule {
     let patterns = vec![Pattern(vec![Token::Any])];
-    Rule {
-        verb: Verb::Allow,
-        kind,
-        patterns,
-        flags: FlagTest::default(),
-        argv: Vec::new(),
-        origin: Origin::default(),
-    }
+    Rule::new(Verb::Allow, kind, patterns, Origin::default())
 }
 
 pub fn layers(rng: &mut Rng) -> Layers {

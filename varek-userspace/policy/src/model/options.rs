@@ -1,0 +1,54 @@
+//! What a rule says besides which objects it covers.
+
+use serde::{Deserialize, Serialize};
+
+/// None of these changes whether a rule matches.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Options {
+    /// A name rule's host. `None` in the rule of `use everything`, which covers every name and has no budget.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<HostName>,
+    /// An MCP rule's server, as `scheme://host:port/path`. `None` in the rule of `use everything`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+    /// Bytes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_body: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub credential: Option<CredentialUse>,
+    /// `subagent=`: a launch that this rule decides starts that [`crate::SubAgent`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subagent: Option<String>,
+    /// `for=`. In every other subject's layers the rule keeps its place, but has no patterns and no other option.
+    #[serde(skip_serializing_if = "Option::is_none", rename = "for")]
+    pub subject: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum HostName {
+    Exact(String),
+    /// `*.SUFFIX`, with the budgets of an allow.
+    Wildcard {
+        suffix: String,
+        /// New names in one run.
+        names: u32,
+        /// Upstream lookups in a minute.
+        rate: u32,
+    },
+}
+
+/// `credential=NAME header=H[:SCHEME]`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CredentialUse {
+    pub name: String,
+    /// As written; compare it without case.
+    pub header: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scheme: Option<String>,
+}
+
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
