@@ -1,6 +1,7 @@
 //! The `varek` binary: arguments and printing only.
 
 mod daemon;
+mod egress;
 mod evidence;
 mod host;
 mod live;
@@ -34,6 +35,9 @@ enum Command {
     Daemon(daemon::Arguments),
     #[command(flatten)]
     Host(host::Command),
+    /// The resolver and proxy of one run; its warden starts it
+    #[command(hide = true)]
+    Egress,
 }
 
 fn main() -> ExitCode {
@@ -48,6 +52,7 @@ fn main() -> ExitCode {
     };
     let outcome = match command {
         Command::Run(command) => return command.execute(),
+        Command::Egress => return varek_egress::main(),
         Command::Preflight(command) => command.execute(),
         Command::Policy(command) => command.execute(),
         Command::Evidence(command) => command.execute(),

@@ -59,6 +59,8 @@ pub struct Preflight {
 struct Options {
     #[command(flatten)]
     selection: Selection,
+    #[command(flatten)]
+    egress: crate::egress::Flags,
     /// Pass one of your variables on, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
@@ -158,7 +160,8 @@ impl Options {
         let (keep, set) = split_variables(self.env)?;
         let mut sources = self.selection.request(&account, &places)?;
         (sources.command, sources.dry_run) = (command, self.dry_run);
-        sources.protect.extend(log.clone());
+        let egress = self.egress.resolve()?;
+        sources.protect.extend(log.iter().chain(&egress.secrets_conf).cloned());
         if let Some((_, path)) = set.iter().rfind(|(name, _)| name == "PATH") {
             sources.path = path.clone();
         }
@@ -175,7 +178,7 @@ impl Options {
             BackendName::Bpf => Choice::Only(Backend::Bpf),
             BackendName::Notify => Choice::Only(Backend::Notify),
         };
-        Ok(Request { sources, policy, account, backend, keep, set, evidence, began })
+        Ok(Request { sources, policy, account, backend, keep, set, egress, evidence, began })
     }
 }
 

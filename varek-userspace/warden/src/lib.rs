@@ -6,6 +6,7 @@
 mod backend;
 mod control;
 mod doctor;
+mod egress;
 mod error;
 mod hooks;
 mod inherited;
@@ -21,6 +22,7 @@ mod rules;
 mod run;
 mod scribe;
 mod sockets;
+mod subjects;
 mod table;
 mod trial;
 mod watch;

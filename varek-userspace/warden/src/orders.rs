@@ -33,6 +33,7 @@ impl Steering<'_> {
         let Live { scribe, kernel, daemon, sockets, .. } = self.live;
         let is_first = scribe.refuse_from_now();
         let in_kernel = kernel.as_ref().map_or(Ok(()), |_| daemon.revoke());
+        self.live.egress.iter().filter(|_| is_first).for_each(|egress| egress.revoke());
         let cut = sockets.cut();
         // Without the daemon the hooks cannot be told, and ending the run is the one way left to keep the promise.
         let kill = kill || in_kernel.is_err();
@@ -63,6 +64,7 @@ impl Steering<'_> {
         if let Some(obstacle) = self.obstacle(&policy, &rules.placement, &placement) {
             return Err(format!("{obstacle}; start a new run for this policy"));
         }
+        self.live.egress.iter().try_for_each(|egress| egress.check_reload(&policy))?;
         (rules.recorded.placement, rules.placement) = (json!(placement), placement);
         let rules = Arc::new(rules);
         let adopt = || {
@@ -71,6 +73,10 @@ impl Steering<'_> {
                 desk.rules = rules.clone();
                 desk.stream.policy_reloaded(rules.recorded.clone())
             });
+        };
+        let adopt = || match &self.live.egress {
+            Some(egress) => egress.reload(&policy, adopt),
+            None => adopt(),
         };
         self.mediator.between_calls(|| match kernel.as_ref().zip(table.as_ref()) {
             Some((kernel, table)) => {
@@ -87,8 +93,12 @@ impl Steering<'_> {
     /// Why the sandbox that is already built cannot carry a policy.
     fn obstacle(&self, new: &Effective, wanted: &Placement, built: &Placement) -> Option<String> {
         let (old, settings) = (&self.request.policy.settings, &new.settings);
-        if settings.network != old.network {
+        if !(old.subagents.is_empty() && settings.subagents.is_empty()) {
+            return Some("a live sub-agent keeps the rules it began with, so neither policy may declare one".into());
+        } else if settings.network != old.network {
             return Some("`network` cannot change, since the run's network is already made".into());
+        } else if let Some(obstacle) = crate::egress::reload_obstacle(&self.request.policy, new) {
+            return Some(obstacle);
         } else if settings.limits != old.limits {
             return Some("`limit` lines cannot change in a live run".into());
         } else if let Some(class) = uncarried(wanted, built) {

@@ -22,6 +22,7 @@ pub struct Request {
     /// The caller's variables to pass on, and those to set, besides the policy's.
     pub keep: Vec<OsString>,
     pub set: Vec<(OsString, OsString)>,
+    pub egress: varek_egress::Options,
     pub evidence: varek_evidence::Options,
     /// When `varek run` began, for the start-up metric.
     pub began: Instant,
@@ -48,6 +49,7 @@ impl Request {
             cwd,
             user: self.account.identity.clone(),
             network: policy.settings.network,
+            egress: None,
             host_tmp: [&policy.host_tmp[..], &spellings].concat(),
             placement: Default::default(),
             backstop: None,

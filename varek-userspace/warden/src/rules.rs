@@ -7,9 +7,11 @@ use varek_checker::Checker;
 use varek_common::run::mode;
 use varek_daemon::Backend;
 use varek_policy::{Effective, Lookups, Network, Placement, Record, printable};
-use varek_solver::{Solver, check_expectations, place};
+use varek_solver::{Solver, TooBig, check_expectations, place};
 
 use crate::Error;
+use crate::egress::beyond_the_hooks;
+use crate::subjects::{self, Confined};
 use crate::table::Table;
 
 pub struct Rules {
@@ -17,6 +19,9 @@ pub struct Rules {
     pub checker: Arc<Checker>,
     /// In a dry run, the policy whose refusals are only recorded.
     pub shadow: Option<Solver>,
+    pub confined: Vec<Confined>,
+    /// On `bpf`, if sub-agents are declared: each subject's table.
+    pub subject_tables: Vec<Table>,
     pub placement: Placement,
     pub recorded: varek_evidence::Policy,
 }
@@ -40,10 +45,11 @@ impl Rules {
             )));
         }
         let obtain = || Table::obtain(&policy.enforced, state_dir).map_err(|too_big| too_big.to_string());
-        let tabled = (backend == Backend::Bpf).then(obtain);
+        let tabled = (backend == Backend::Bpf).then(|| beyond_the_hooks(policy).map_or_else(obtain, Err));
         let table = tabled.as_ref().and_then(|table| table.as_ref().ok());
-        let placement =
+        let mut placement =
             place(&policy.enforced, &policy.settings, table.map(|table| &table.compiled)).placement;
+        subjects::widen(&mut placement, policy, &subject_tables);
         let recorded = varek_evidence::Policy {
             path: policy.path.clone(),
             sha256: policy.sha256.clone(),
@@ -55,7 +61,12 @@ impl Rules {
             placement: serde_json::json!(placement),
         };
         let checker = Arc::new(Checker::new(policy.enforced.clone()));
-        Ok((Self { solver, checker, shadow, placement, recorded }, tabled))
+        let confined = subjects::confined(policy);
+        Ok((Self { solver, checker, shadow, confined, subject_tables, placement, recorded }, tabled))
+    }
+
+    pub fn has_subagents(&self) -> bool {
+        !self.recorded.settings.subagents.is_empty()
     }
 
     /// What the hooks must know besides the table.
@@ -67,6 +78,7 @@ impl Rules {
             (mode::PASS_LOOKUPS, settings.lookups == Lookups::Pass),
             (mode::PRIVATE_NETWORK, settings.network == Network::Private),
             (mode::LAUNCH_BY_GRANT, self.placement.launches),
+            (mode::SUBJECTS, self.has_subagents()),
         ];
         bits.iter().filter(|(_, is_set)| *is_set).map(|(bit, _)| bit).sum()
     }

@@ -7,13 +7,14 @@ use std::thread::{self, JoinHandle};
 
 use nix::unistd::geteuid;
 use serde_json::json;
-use varek_daemon::{Backend, Client, Home, Lease, Opened};
+use varek_daemon::{Backend, Client, Home, Lease, Nest, Opened};
 use varek_evidence::{Inherited, RunStart, SigningKey, Stream, Summary};
 use varek_mediator::Mediator;
 use varek_policy::{Limits, Network, Placement};
 use varek_sandbox::{Landlock, Outcome, Paused, Spec};
 
 use crate::control::Door;
+use crate::egress::Started;
 use crate::hooks::Hooks;
 use crate::kernel::Kernel;
 use crate::limits::{Limit, Monitor};
@@ -23,6 +24,7 @@ use crate::request::operator;
 use crate::rules::Rules;
 use crate::scribe::Scribe;
 use crate::sockets::Sockets;
+use crate::subjects::{self, Nursery};
 use crate::table::Table;
 use crate::watch::{Live, Watch};
 use crate::{Error, Request, inherited};
@@ -38,12 +40,13 @@ pub struct Ended {
 
 /// Runs the command to its end. The caller must have one thread.
 pub fn run(request: &Request) -> Result<Ended, Error> {
-    let spec = request.spec()?;
+    let mut spec = request.spec()?;
+    let egress = Started::for_run(request)?.inspect(|egress| egress.furnish(&mut spec));
     let Admitted { daemon, rules, table, opened, lease, mut notes } = admit(request)?;
     request.make_folders();
     let output =
         opened.limits.output.map(Diverted::new).transpose().map_err(Error::during("count the output"))?;
-    let (paused, live, mediator) = assemble(request, spec, Arc::new(rules), opened, daemon)?;
+    let (paused, live, mediator) = assemble(request, spec, Arc::new(rules), opened, lease.nest(), daemon, egress)?;
     let backend = live.backend();
     let door = Door::open(&request.sources.places, live.scribe.desk().stream.run_id())?;
     let has_landlock = matches!(paused.isolation().landlock, Landlock::Enforced { .. });
@@ -56,7 +59,9 @@ pub fn run(request: &Request) -> Result<Ended, Error> {
             live.scribe.desk().meter.report.started =
                 Some((backend, request.began.elapsed().as_micros() as u64));
             let running = paused.release();
-            table.into_iter().for_each(Table::keep);
+            table.into_iter().for_each(|table| table.keep());
+            let rules = live.scribe.desk().rules.clone();
+            rules.subject_tables.iter().skip(1).for_each(Table::keep);
             (running.wait(), relays)
         });
         door.close();
@@ -65,6 +70,7 @@ pub fn run(request: &Request) -> Result<Ended, Error> {
     let (outcome, relays) = outcome.map_err(Error::during("start a thread"))?;
 
     notes.extend(mediator.finish().lines());
+    notes.extend(live.egress.as_ref().and_then(|egress| egress.finish()));
     relays.into_iter().for_each(|relay| drop(relay.join()));
     watch.finish();
     notes.extend(live.monitor.notes().into_iter().chain(close(lease, &live)));
@@ -86,6 +92,7 @@ pub struct Rehearsal {
 
 /// Does all that a run does before it builds its sandbox, and then undoes it.
 pub fn rehearse(request: &Request) -> Result<Rehearsal, Error> {
+    Started::for_run(request)?;
     let Admitted { rules, opened, lease, .. } = admit(request)?;
     lease.end()?;
     request.evidence.key.as_deref().map(SigningKey::load_or_create).transpose()?;
@@ -122,17 +129,19 @@ fn assemble(
     mut spec: Spec,
     rules: Arc<Rules>,
     opened: Opened,
+    nest: Nest,
     daemon: Client,
+    egress: Option<Started>,
 ) -> Result<(Paused, Arc<Live>, Mediator), Error> {
     let backend = opened.backend();
-    let Opened { cgroup, freezer_and_ring, mut limits, .. } = opened;
+    let Opened { cgroup, freezer_and_ring, mut limits, ticket } = opened;
     limits.tmp = limits.tmp.or_else(|| nix::sys::sysinfo::sysinfo().ok().map(|host| host.ram_total() / 4));
     // Only root may start a process in a cgroup that is not its own.
     let needs_adoption = cgroup.is_some() && !geteuid().is_root();
     let birthplace = cgroup.as_ref().filter(|_| !needs_adoption).map(|cgroup| cgroup.try_clone());
     spec.cgroup = birthplace.transpose().map_err(Error::during("open the run's cgroup"))?;
     spec.placement = rules.placement.clone();
-    spec.backstop = (backend == Backend::Notify).then(|| request.policy.enforced.clone());
+    spec.backstop = (backend == Backend::Notify).then(|| subjects::backstop(&request.policy));
     (spec.tmp_size, spec.open_files) = (limits.tmp, limits.files);
     let mut start = describe(&spec, backend, &rules);
     let mut paused = varek_sandbox::start(spec)?;
@@ -148,8 +157,10 @@ fn assemble(
     let sock_diag = paused.sock_diag().map_err(Error::during("reach the run's network"))?;
     let inside = (request.policy.settings.network == Network::Private).then(|| sock_diag.as_fd());
     let paths = || held.iter().map(|held| (held.number, held.path.clone())).collect();
+    let scribe = Arc::new(Scribe::new(stream, rules.clone(), paused.killer()));
     let live = Arc::new(Live {
-        scribe: Arc::new(Scribe::new(stream, rules.clone(), paused.killer())),
+        egress: egress.map(|egress| egress.link(&mut paused, &request.policy, &scribe)).transpose()?,
+        scribe,
         kernel: freezer_and_ring.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?,
         monitor: Monitor::new(limits, cgroup, &root, paused.init_pid()),
         sockets: Sockets::new(paused.init_pid(), inside, held.iter().map(|held| held.inode).collect())?,
@@ -168,7 +179,9 @@ fn assemble(
         settings: request.policy.settings.clone(),
         placement: rules.placement.clone(),
         recorder: live.scribe.clone(),
+        egress: live.egress.clone().map(|egress| egress as _),
         hooks: hooks.map(|hooks| Arc::new(hooks) as _),
+        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }.for_mediator(&[]),
     })?;
     Ok((paused, live, mediator))
 }

@@ -14,6 +14,7 @@ use crate::lock;
 use crate::meter::Meter;
 use crate::records::Call;
 use crate::rules::Rules;
+use crate::subjects::Roll;
 
 pub struct Scribe {
     desk: Mutex<Desk>,
@@ -25,13 +26,14 @@ pub struct Desk {
     pub stream: Stream,
     pub meter: Meter,
     pub rules: Arc<Rules>,
+    pub subjects: Roll,
     /// Why the run was stopped, if it was.
     pub failure: Option<String>,
 }
 
 impl Scribe {
     pub fn new(stream: Stream, rules: Arc<Rules>, killer: Killer) -> Self {
-        let desk = Desk { stream, meter: Meter::default(), rules, failure: None };
+        let desk = Desk { stream, meter: Meter::default(), rules, subjects: Roll::default(), failure: None };
         Self { desk: desk.into(), is_open: true.into(), killer }
     }
 
@@ -67,7 +69,7 @@ impl varek_mediator::Recorder for Scribe {
 
 impl Desk {
     /// In a dry run, an allowed call that the real policy would refuse is recorded with that policy's verdict.
-    fn record(&mut self, decision: &Decision) -> Result<(), varek_evidence::Error> {
+    pub fn record(&mut self, decision: &Decision) -> Result<(), varek_evidence::Error> {
         let mut decision = *decision;
         if let Some(shadow) =
             self.rules.shadow.as_ref().filter(|_| decision.reason.ground() == Ground::Certified)
@@ -76,7 +78,9 @@ impl Desk {
         {
             decision = Decision { enforced: false, ..refused_by_rules(shadow, &ruling, decision) };
         }
-        if decision.allowed && decision.enforced && self.rules.recorded.settings.record == Record::Refusals {
+        // Later records of a sub-agent rest on that of its launch.
+        let is_routine = decision.allowed && decision.enforced && decision.launches.is_none();
+        if is_routine && self.rules.recorded.settings.record == Record::Refusals {
             return Ok(());
         }
         self.stream.decision(&decision)?;
@@ -87,7 +91,10 @@ impl Desk {
     /// The table says only yes or no, so the rule behind a hook's verdict is found here.
     pub fn record_hook(&mut self, call: &Call, boot_ns: u64) -> Result<(), String> {
         let (verdict, reason) = meaning(call);
+        let actor = self.subjects.holder(call.ticket);
         let decision = Decision {
+            subject: actor.as_ref().map_or(0, |actor| actor.subject),
+            obo: actor.as_ref().map_or(&[], |actor| &actor.obo),
             time_ns: boot_ns + call.monotonic_ns,
             pid: call.pid,
             first: call.outcome == Outcome::FirstLaunch,
@@ -100,7 +107,7 @@ impl Desk {
             self.meter.count(&decision);
             return Ok(());
         }
-        let solver = &self.rules.solver;
+        let solver = self.solver(decision.subject);
         let by_rules =
             matches!(call.outcome, Outcome::Satisfied | Outcome::FirstLaunch | Outcome::NotSatisfied);
         let ruling = decision.question().filter(|_| by_rules).map(|question| solver.decide(&question));

@@ -21,6 +21,7 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Live {
     pub scribe: Arc<Scribe>,
     pub kernel: Option<Arc<Kernel>>,
+    pub egress: Option<Arc<crate::egress::Link>>,
     pub daemon: Client,
     pub monitor: Monitor,
     pub sockets: Sockets,

@@ -7,10 +7,12 @@ use std::os::fd::AsFd;
 use nix::Result;
 use nix::errno::Errno;
 use varek_common::Action;
+use varek_evidence::Reason;
 use varek_policy::{Question, Verdict};
 use varek_sys::mediate::sockets;
 
 use super::diag::Diag;
+use super::egress::Route;
 use super::socket::{Socket, cookie};
 use super::{Private, address};
 use crate::judge::Claim;
@@ -62,7 +64,7 @@ impl Request<'_> {
         let to = address::destination(&mut address)?;
         let home = self.run.network.home_of(socket);
         if home.is_some_and(|home| self.stays_inside(home, socket, to)) {
-            return as_it_is(&address);
+            return self.ask_resolver(socket, to, &address).unwrap_or_else(|| as_it_is(&address));
         }
         let dial = |socket: &Socket| {
             let twin = home.map(|_| socket.twin()).transpose()?;
@@ -78,6 +80,13 @@ impl Request<'_> {
         };
         if self.is_published(socket, to) {
             return dial(socket);
+        }
+        match self.route(socket, to) {
+            Route::Numeric => {}
+            Route::Named(names) => return self.on_named_address(Action::Connect, (to, &names), socket, dial),
+            Route::Proxy => return self.hand_to_proxy(socket, to),
+            Route::Inside if home.is_some() => return Err(Errno::ENETUNREACH),
+            Route::Inside | Route::Nowhere => return Err(self.refuse_connect(to, Reason::UnsupportedCall)),
         }
         if self.run.hooks.is_none() {
             return self.on_address(Action::Connect, to, socket, dial);
@@ -112,7 +121,13 @@ impl Request<'_> {
             Some(_) => to.ip().is_loopback(),
             None => self.is_published(socket, to),
         };
-        if is_own { send(socket) } else { self.on_address(Action::Send, to, socket, send) }
+        if is_own {
+            return send(socket);
+        }
+        match &self.names_of(to.ip())[..] {
+            [] => self.on_address(Action::Send, to, socket, send),
+            names => self.on_named_address(Action::Send, (to, names), socket, send),
+        }
     }
 
     pub(super) fn bind_ip(&self, socket: &Socket, address: &[u8]) -> Result<Reply> {
@@ -161,7 +176,7 @@ impl Request<'_> {
     }
 
     /// Only chooses a network. Whatever leaves the run's own is then decided in earnest.
-    fn allows(&self, question: Question) -> bool {
+    pub(super) fn allows(&self, question: Question) -> bool {
         self.policy.solver.decide(&question).verdict == Verdict::Satisfied
     }
 

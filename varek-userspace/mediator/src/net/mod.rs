@@ -2,6 +2,7 @@
 
 mod address;
 mod diag;
+mod egress;
 mod ip;
 mod message;
 mod send;
@@ -9,13 +10,14 @@ mod socket;
 mod unix;
 
 use std::os::fd::{AsFd, OwnedFd, RawFd};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use nix::Result;
 use nix::errno::Errno;
 use varek_sys::mediate::sockets;
 
 use self::diag::Diag;
+pub use self::egress::{Doors, Egress, Holders, Visitor};
 use self::socket::Socket;
 use crate::request::{Reply, Request};
 
@@ -25,6 +27,7 @@ const MAX_ADDRESS: i32 = 128;
 pub struct Network {
     /// `None` when the run shares the host's network.
     private: Option<Private>,
+    egress: Option<Arc<dyn Egress>>,
     published: Mutex<ip::Published>,
     own_unix: Mutex<unix::OwnSockets>,
 }
@@ -35,7 +38,11 @@ struct Private {
 }
 
 impl Network {
-    pub fn new(sock_diag: OwnedFd, setting: varek_policy::Network) -> Result<Self> {
+    pub fn new(
+        sock_diag: OwnedFd,
+        setting: varek_policy::Network,
+        egress: Option<Arc<dyn Egress>>,
+    ) -> Result<Self> {
         let private = match setting {
             varek_policy::Network::Shared => None,
             varek_policy::Network::Private => Some(Private {
@@ -43,7 +50,7 @@ impl Network {
                 diag: Diag::new(sock_diag),
             }),
         };
-        Ok(Self { private, published: Mutex::default(), own_unix: Mutex::default() })
+        Ok(Self { private, egress, published: Mutex::default(), own_unix: Mutex::default() })
     }
 
     /// The run's own network, if the socket belongs to it.

@@ -1,0 +1,130 @@
+//! Turning the egress process's reports into records.
+
+use std::net::IpAddr;
+
+use serde_json::{Value, json};
+use varek_checker::Certificate;
+use varek_common::Action;
+use varek_egress::{DnsQuestion, Event, Outcome};
+use varek_evidence::{Decision, Reason, Traffic};
+use varek_policy::{Record, RuleId, Verdict};
+
+use crate::scribe::Desk;
+
+pub fn write(desk: &mut Desk, event: &Event) -> Result<(), String> {
+    let is_routine = match event {
+        Event::DnsQuestion(question) => question.reason == Reason::DnsStub.name(),
+        Event::RequestBody { .. } | Event::ProxyClose { .. } => true,
+        _ => false,
+    };
+    if is_routine && desk.rules.recorded.settings.record == Record::Refusals {
+        return Ok(());
+    }
+    let (name, fields) = match event {
+        Event::Decision(decision) => return write_decision(desk, decision),
+        Event::Reloaded => return Ok(()),
+        Event::DnsQuestion(question) => ("dns_question", describe_question(desk, question)),
+        Event::Resolution { name, addresses, grace, generation, dynamic } => {
+            let (a, aaaa): (Vec<IpAddr>, Vec<_>) = addresses.iter().partition(|address| address.is_ipv4());
+            let all = [&addresses[..], grace].concat();
+            let fields = json!({
+                "name": name, "a": a, "aaaa": aaaa, "addresses": all, "grace": grace,
+                "generation": generation, "dynamic": dynamic,
+            });
+            ("resolution", fields)
+        }
+        Event::SyntheticAddress { name, address, .. } => {
+            ("synthetic_address", json!({ "name": name, "address": address }))
+        }
+        Event::RequestBody { proxy_conn, request_seq, body_len, body_sha256, complete } => {
+            let fields = json!({
+                "proxy_conn": proxy_conn, "request_seq": request_seq,
+                "body_len": body_len, "body_sha256": body_sha256, "complete": complete,
+            });
+            ("request_body", fields)
+        }
+        Event::ProxyClose { proxy_conn, why } => {
+            ("proxy_close", json!({ "proxy_conn": proxy_conn, "why": why }))
+        }
+        Event::LeaseRenewed { credential, seconds } => {
+            ("lease_renewed", json!({ "credential": credential, "seconds": seconds }))
+        }
+        Event::LeaseRenewalFailed { credential, why } => {
+            ("lease_renewal_failed", json!({ "credential": credential, "why": why }))
+        }
+        Event::RevocationProxy { connections } => ("revocation_proxy", json!({ "connections": connections })),
+        Event::RevocationLeases { revoked, failed } => {
+            ("revocation_leases", json!({ "revoked": revoked, "failed": failed }))
+        }
+    };
+    desk.stream.event(name, fields).map_err(|error| error.to_string())
+}
+
+fn describe_question(desk: &Desk, question: &DnsQuestion) -> Value {
+    let DnsQuestion { name, kind, subject, rule, reason, answer, new, upstream, mono_ms } = question;
+    let policy = &desk.rules.recorded;
+    let layers = policy.layers_of(*subject as u32, policy.shadow.is_none());
+    let line =
+        layers.zip(rule_id(*rule)).and_then(|(layers, id)| layers.rule(id)).map(|rule| rule.origin.line);
+    json!({
+        "name": name, "type": kind, "rule": reason, "policy_line": line.map_or(-1, i64::from), "answer": answer,
+        "new": new, "upstream": upstream, "mono_ms": mono_ms,
+    })
+}
+
+fn write_decision(desk: &mut Desk, told: &varek_egress::Decision) -> Result<(), String> {
+    let action = match told.action {
+        varek_egress::Action::Proxy => Action::Proxy,
+        varek_egress::Action::Request => Action::Request,
+        varek_egress::Action::Mcp => Action::Mcp,
+    };
+    let verdict = match told.outcome {
+        Outcome::Satisfied if told.allowed => Verdict::Satisfied,
+        Outcome::Satisfied | Outcome::Unsatisfied => Verdict::Unsatisfied,
+        Outcome::Unknown => Verdict::Unknown,
+    };
+    let unreadable = |what| format!("the egress process sent a {what} that this version cannot read");
+    let reason = Reason::from_name(&told.reason).ok_or_else(|| unreadable("reason"))?;
+    let certificate: Option<Certificate> =
+        told.certificate.as_deref().map(str::parse).transpose().map_err(|_| unreadable("certificate"))?;
+    let name = told.resolved.rsplit_once(':').filter(|_| action == Action::Proxy && told.dialed.is_some());
+    let candidates: Vec<String> = name.iter().map(|(name, _)| name.to_string()).collect();
+    let traffic = traffic(told);
+    let usual = Decision::new(action, told.resolved.as_bytes(), 0, verdict);
+    let decision = Decision {
+        pid: told.caller.pid,
+        target: told.target.as_bytes(),
+        allowed: told.allowed,
+        enforced: told.allowed == usual.allowed,
+        errno: if told.allowed { 0 } else { usual.errno },
+        reason,
+        rule: rule_id(told.rule),
+        certificate: certificate.as_ref().filter(|_| told.allowed),
+        latency_us: told.latency_us.try_into().unwrap_or(u32::MAX),
+        subject: told.caller.subject as u32,
+        candidates: &candidates,
+        dialed: told.dialed,
+        traffic: Some(&traffic),
+        ..usual
+    };
+    desk.record(&decision).map_err(|error| error.to_string())
+}
+
+fn traffic(told: &varek_egress::Decision) -> Traffic {
+    let (credential, credential_header) = told.credential.clone().unzip();
+    let mcp = told.mcp.as_ref();
+    Traffic {
+        proxy_conn: Some(told.proxy_conn),
+        request_seq: told.request_seq,
+        rpc_id: mcp.and_then(|call| call.rpc_id.clone()),
+        body_len: mcp.map(|call| call.body_len),
+        body_sha256: mcp.map(|call| call.body_sha256.clone()),
+        credential,
+        credential_header,
+        why: told.detail.clone(),
+    }
+}
+
+fn rule_id(rule: Option<(u32, u32)>) -> Option<RuleId> {
+    rule.map(|(layer, index)| RuleId { layer, index })
+}
