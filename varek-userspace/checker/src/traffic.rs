@@ -2,10 +2,10 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use varek_policy::{Kind, Question, Role, Rule, Token, Verb, Verdict};
+use varek_policy::{Kind, Pattern, Question, Role, Token, Verb, Verdict};
 
 use crate::decision::{destination, key};
-use crate::matching::{Hit, witnessed};
+use crate::matching::{Hit, matches, witnessed};
 use crate::{Certificate, Checker, Rejected, Step};
 
 const MAX_NAME: usize = 4095;
@@ -59,13 +59,22 @@ impl Checker {
         let mut hits = Vec::new();
         for (kind, text) in &texts {
             let longest = if *kind == Kind::Name { MAX_NAME } else { MAX_REQUEST };
-            if text.len() > longest || self.layers.0.is_empty() {
+            let count = |wanted| text.iter().filter(|&&byte| byte == wanted).count();
+            let is_ambiguous =
+                (*kind == Kind::Request && count(b'?') > 1) || (*kind == Kind::Mcp && count(b'#') != 2);
+            if text.len() > longest || is_ambiguous || self.layers.0.is_empty() {
                 return Err(Rejected::Undecidable);
             }
             let holds = |hit: &Hit| match kind {
-                _ if hit.rule.verb == Verb::Deny => true,
-                Kind::Name => !numeric_only,
-                Kind::Request => !text.contains(&b'?') || names_a_query(hit.rule),
+                Kind::Name => !numeric_only || hit.rule.verb == Verb::Deny,
+                Kind::Request => {
+                    !text.contains(&b'?')
+                        || hit
+                            .rule
+                            .patterns
+                            .iter()
+                            .any(|pattern| names_a_query(pattern) && matches(pattern, text))
+                }
                 _ => true,
             };
             hits.extend(self.index.hits(&self.layers, &[*kind], text).into_iter().filter(holds));
@@ -156,12 +165,10 @@ impl Traffic<'_> {
     }
 }
 
-/// Whether an allow spells out a `?`, or is the one that covers everything.
-fn names_a_query(rule: &Rule) -> bool {
-    rule.patterns.iter().any(|pattern| {
-        pattern.0 == [Token::Any]
-            || pattern.0.iter().any(|token| matches!(token, Token::Literal(bytes) if bytes.contains(&b'?')))
-    })
+/// Whether the pattern spells out a `?`, or is the one that covers everything.
+fn names_a_query(pattern: &Pattern) -> bool {
+    let asks = |token: &Token| matches!(token, Token::Literal(bytes) if bytes.contains(&b'?'));
+    pattern.0.iter().any(asks) || pattern.0 == [Token::Any]
 }
 
 fn is_special(address: SocketAddr) -> bool {

@@ -165,6 +165,7 @@ impl Options {
         if let Some((_, path)) = set.iter().rfind(|(name, _)| name == "PATH") {
             sources.path = path.clone();
         }
+        sources.given_variables = keep.iter().chain(set.iter().map(|(name, _)| name)).cloned().collect();
         let policy = assemble(&sources)?;
         policy.notices.iter().for_each(crate::say);
         if self.show_policy {

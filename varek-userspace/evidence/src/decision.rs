@@ -175,6 +175,11 @@ pub(crate) fn question<'a>(
     })
 }
 
+pub(crate) fn named(resolved: &[u8], names: &[String]) -> Option<Vec<u8>> {
+    let (name, address) = (names.first()?, str::from_utf8(resolved).ok()?.parse::<SocketAddr>().ok()?);
+    Some(format!("{name}:{}", address.port()).into())
+}
+
 /// Unix time, as records spell it.
 pub fn now_ns() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)

@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use varek_common::{Action, flags};
 use varek_policy::{Origin, Role, RuleId, Verdict};
 
-use crate::redact::redact;
-use crate::{Decision, DecisionRecord, Policy, Reason, display_safe};
+use crate::decision::named;
+use crate::redact::{redact, redact_object};
+use crate::{Decision, DecisionRecord, Policy, Reason, action_named, display_safe};
 
 /// Calls, not records: a folded record counts for all of its repeats.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +38,10 @@ pub struct Refusal {
     pub action: String,
     /// Redacted, but not escaped: show it with [`crate::display_safe`].
     pub object: Vec<u8>,
+    /// For an address that a name held, that `name:port`.
+    pub named: Option<Vec<u8>>,
+    /// The confined sub-agent whose rules decided.
+    pub subject: Option<String>,
     /// The first refusal's. The others agree with it on whether they write.
     pub flags: u32,
     pub verdict: Verdict,
@@ -50,11 +55,13 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    /// The word that `varek why` takes: `read`, `write`, `exec`, `connect` or `listen`; else the action's name.
+    /// The word that `varek why` takes: `read`, `write`, `exec`, and so on; else the action's name.
     pub fn access(&self) -> &str {
-        match crate::action_named(&self.action) {
+        match action_named(&self.action) {
             Some(Action::Exec | Action::Map) => "exec",
-            Some(Action::Connect | Action::Send) => "connect",
+            Some(Action::Connect | Action::Send | Action::Proxy) => "connect",
+            Some(Action::Request) => "request",
+            Some(Action::Mcp) => "mcp",
             Some(Action::Bind) => "listen",
             Some(_) if self.flags & flags::WRITING != 0 => "write",
             Some(_) => "read",
@@ -93,6 +100,8 @@ pub struct Refusals {
 struct Key<'a> {
     action: &'a str,
     object: &'a [u8],
+    names: &'a [String],
+    subject: Option<&'a str>,
     writes: bool,
     verdict: Verdict,
     reason: &'a str,
@@ -127,10 +136,12 @@ impl Refusals {
             let key = Key {
                 action: &record.action,
                 object: record.object(),
+                names: &record.names,
+                subject: policy.name_of(record.subject),
                 writes: record.flags & flags::WRITING != 0,
                 verdict: record.verdict,
                 reason: &record.reason,
-                rule: origin(policy, record.rule, record.enforced),
+                rule: origin(policy, record.subject, record.rule, record.enforced),
                 policy_line: record.policy_line(),
                 enforced: record.enforced,
             };
@@ -141,12 +152,15 @@ impl Refusals {
     pub(crate) fn add_decision(&mut self, decision: &Decision, policy: &Policy) {
         let rule = origin(
             policy,
+            decision.subject,
             decision.rule.filter(|_| decision.verdict != Verdict::Satisfied),
             decision.enforced,
         );
         let key = Key {
             action: decision.action.name(),
             object: if decision.resolved.is_empty() { decision.target } else { decision.resolved },
+            names: decision.candidates,
+            subject: policy.name_of(decision.subject),
             writes: decision.flags & flags::WRITING != 0,
             verdict: decision.verdict,
             reason: decision.reason.name(),
@@ -166,7 +180,10 @@ impl Refusals {
             self.positions.insert(hash, self.groups.len());
             self.groups.push(Refusal {
                 action: key.action.into(),
-                object: redact(key.object).into_owned(),
+                object: redact_object(action_named(key.action).unwrap_or(Action::Open), key.object)
+                    .into_owned(),
+                named: named(key.object, key.names).map(|named| redact(&named).into_owned()),
+                subject: key.subject.map(Into::into),
                 flags,
                 verdict: key.verdict,
                 reason: key.reason.into(),
@@ -181,7 +198,12 @@ impl Refusals {
     }
 }
 
-pub(crate) fn origin(policy: &Policy, rule: Option<RuleId>, enforced: bool) -> Option<(Role, &Origin)> {
-    let (layers, rule) = (policy.deciding(enforced), rule?);
+pub(crate) fn origin(
+    policy: &Policy,
+    subject: u32,
+    rule: Option<RuleId>,
+    enforced: bool,
+) -> Option<(Role, &Origin)> {
+    let (layers, rule) = (policy.layers_of(subject, enforced)?, rule?);
     Some((layers.0.get(rule.layer as usize)?.role, &layers.rule(rule)?.origin))
 }

@@ -26,4 +26,5 @@ pub use load::builtin::{PACKS, PROFILES, is_built_in};
 pub use load::headers::about;
 pub use model::*;
 pub use places::{Places, make_open_folder};
+pub use syntax::url::{check_target, server_url};
 pub use syntax::{MAX_POLICY_BYTES, MAX_RULES, parse_layer, quote};

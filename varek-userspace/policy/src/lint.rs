@@ -5,7 +5,7 @@ use std::fmt;
 use rustc_hash::FxHashSet;
 
 use crate::links::as_path;
-use crate::{Kind, Origin, Rule, Token, Verb, printable};
+use crate::{HostName, Kind, Origin, Rule, Token, Verb, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
@@ -36,34 +36,25 @@ pub fn lint(rules: &[Rule]) -> Vec<Warning> {
         .filter(is_path_rule)
         .filter_map(|rule| Some(rule.patterns.first()?.literal_start()))
         .collect();
-    let last_address = rules.iter().rposition(|rule| rule.kind == Kind::Address && rule.verb == Verb::Allow);
-    let judged = rules.iter().enumerate().filter(|(_, rule)| !rule.origin.is_built_in()).filter_map(
-        |(index, rule)| {
-            let (severity, message) = match rule.kind {
-                Kind::Name => by_name(rule, last_address > Some(index)),
-                Kind::Path | Kind::Exec | Kind::Unix => ineffective(rule)
-                    .map(|message| (Severity::Ineffective, message))
-                    .or_else(|| Some((Severity::Surprising, surprising(rule, &named)?))),
-                _ => None,
-            }?;
-            Some(Warning { severity, origin: rule.origin.clone(), message })
-        },
-    );
+    let reaches_addresses = rules.iter().any(|rule| rule.kind == Kind::Address && rule.verb == Verb::Allow);
+    let judged = rules.iter().filter(|rule| !rule.origin.is_built_in()).filter_map(|rule| {
+        let (severity, message) = match rule.kind {
+            Kind::Name => by_name(rule, reaches_addresses),
+            Kind::Path | Kind::Exec | Kind::Unix => ineffective(rule)
+                .map(|message| (Severity::Ineffective, message))
+                .or_else(|| Some((Severity::Surprising, surprising(rule, &named)?))),
+            _ => None,
+        }?;
+        Some(Warning { severity, origin: rule.origin.clone(), message })
+    });
     judged.collect()
 }
 
-fn by_name(rule: &Rule, precedes_an_address: bool) -> Option<(Severity, String)> {
-    let (severity, consequence) = match rule.verb {
-        Verb::Deny if precedes_an_address => {
-            (Severity::Ineffective, "a later rule that allows its address wins")
-        }
-        Verb::Deny => return None,
-        Verb::Allow if rule.patterns.first()?.literal_start().starts_with(b"localhost:") => {
-            (Severity::Ineffective, "write 127.0.0.1 or [::1]")
-        }
-        Verb::Allow => (Severity::Surprising, "this rule allows nothing yet"),
-    };
-    Some((severity, format!("this version decides connections by address, not by name: {consequence}")))
+fn by_name(rule: &Rule, reaches_addresses: bool) -> Option<(Severity, String)> {
+    let is_local = matches!(&rule.options.host, Some(HostName::Exact(name)) if name == "localhost");
+    let message = "a name never reaches this host; write 127.0.0.1 or [::1]";
+    (rule.verb == Verb::Allow && is_local && !reaches_addresses)
+        .then(|| (Severity::Ineffective, message.into()))
 }
 
 fn ineffective(rule: &Rule) -> Option<String> {

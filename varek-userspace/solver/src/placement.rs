@@ -27,6 +27,14 @@ pub fn place(layers: &Layers, settings: &Settings, table: Option<&Compiled>) -> 
             None,
         ));
     }
+    if !settings.subagents.is_empty() {
+        placed.placement.launches = true;
+        placed.causes.push(("launches", "a launch can start a sub-agent", None));
+    }
+    if settings.subagents.iter().any(|declared| declared.confined) {
+        placed.placement.signals = true;
+        placed.causes.push(("signals", "a confined sub-agent may signal only its own processes", None));
+    }
     match table.and_then(|compiled| Some((*compiled.table()?.header(), &compiled.cells))) {
         Some((header, cells)) => {
             let rows = cells[HEADER_CELLS as usize..].iter().step_by(header.row_cells.max(1) as usize);
@@ -44,7 +52,7 @@ pub fn place(layers: &Layers, settings: &Settings, table: Option<&Compiled>) -> 
 
 impl Placed {
     fn route_everything(&mut self, settings: &Settings) {
-        let Placement { opens, changes, lookups, probes: _, launches, mappings, connects, binds, sends } =
+        let Placement { opens, changes, lookups, launches, mappings, connects, binds, sends, .. } =
             &mut self.placement;
         let reason = "there is no table in the kernel";
         opens.push(FlagMatch { mask: 0, value: 0 });
@@ -103,6 +111,10 @@ impl Placed {
     }
 
     fn route_launches(&mut self, layers: &Layers, rights: &FxHashSet<Rights>) {
+        for (id, _) in rules(layers).filter(|(_, rule)| rule.options.subagent.is_some()) {
+            self.placement.launches = true;
+            self.causes.push(("launches", "a sub-agent is moved to its own cgroup as it starts", Some(id)));
+        }
         if rights.iter().any(|state| state.include(Rights::GRANTED_LAUNCH) && !state.include(Rights::LAUNCH))
         {
             self.placement.launches = true;

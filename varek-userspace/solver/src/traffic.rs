@@ -4,10 +4,10 @@ use std::net::SocketAddr;
 
 use varek_checker::Witness;
 use varek_common::address::Endpoint;
-use varek_policy::{Kind, Layer, Role, Verb, Verdict, is_special};
+use varek_policy::{Kind, Layer, Pattern, Probe, Role, Verb, Verdict, is_special};
 
 use crate::decide::Found;
-use crate::{Ruling, Solver};
+use crate::{Ruling, Solver, glob};
 
 /// Which kinds of rule a layer has, where having none means something.
 pub struct Speaks {
@@ -36,6 +36,13 @@ impl Speaks {
 }
 
 impl Solver {
+    /// As [`Solver::decide`], but a request or an MCP call is refused if its connection is.
+    pub fn probe(&self, probe: &Probe) -> Ruling {
+        let connection = probe.connection().map(|host| self.decide(&host.question()));
+        let refusal = connection.filter(|ruling| ruling.verdict != Verdict::Satisfied);
+        refusal.unwrap_or_else(|| self.decide(&probe.question()))
+    }
+
     pub(crate) fn dial(&self, address: SocketAddr, names: &[String]) -> Option<Ruling> {
         let mut found = self.find(&[Kind::Address], &Endpoint::from(address).as_destination().key())?;
         found.matches.iter_mut().for_each(|found| found.witness = Witness::Plain);
@@ -55,7 +62,7 @@ impl Solver {
     }
 
     pub(crate) fn mcp(&self, object: &[u8]) -> Option<Ruling> {
-        let url = object.split(|&byte| byte == b'#').next()?;
+        let url = object.split(|&byte| byte == b'#').next().filter(|_| count(object, b'#') == 2)?;
         let mut found = self.find(&[Kind::Mcp], object)?;
         found.matches.extend(self.find_request(&[b"POST ", url].concat())?.matches);
         let first = |layer: u32| {
@@ -74,8 +81,12 @@ impl Solver {
 
     fn find_request(&self, object: &[u8]) -> Option<Found<'_>> {
         let mut found = self.find(&[Kind::Request], object)?;
-        if object.contains(&b'?') {
-            found.matches.retain(|found| found.rule.covers_queries());
+        let spells_query =
+            |pattern: &Pattern| pattern.covers_queries() && glob::witness(pattern, object).is_some();
+        match count(object, b'?') {
+            0 => {}
+            1 => found.matches.retain(|found| found.rule.patterns.iter().any(spells_query)),
+            _ => return None,
         }
         Some(found)
     }
@@ -92,4 +103,8 @@ impl Solver {
         let planned = found.combine(first, |layer| self.speaks[layer].role != Role::Plan);
         (planned.verdict == Verdict::Satisfied).then_some(ruling)
     }
+}
+
+fn count(text: &[u8], wanted: u8) -> usize {
+    text.iter().filter(|&&byte| byte == wanted).count()
 }

@@ -84,6 +84,13 @@ fn describe(report: &Report, path: PathBuf) -> Result<String, std::fmt::Error> {
         text,
         "allowed records: {decided_again} decided again, {exempt} exempt, {redacted} redacted and not decided again"
     )?;
+    if let Some(digest) = &report.plan_sha256 {
+        writeln!(
+            text,
+            "plan: {digest} ({})",
+            if report.held { "the run was held to it" } else { "checked at the gate only" }
+        )?;
+    }
     for note in &report.notes {
         writeln!(text, "note: {note}")?;
     }

@@ -48,6 +48,9 @@ struct Evidence {
     /// The policy that the run must have had
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
+    /// The plan that the run must have had
+    #[arg(long, value_name = "FILE")]
+    plan: Option<PathBuf>,
     /// The key that must have signed [default: this host's, if it did]
     #[arg(long, value_name = "FILE")]
     pubkey: Option<PathBuf>,
@@ -75,6 +78,7 @@ impl Evidence {
             host_key: places.as_ref().and_then(|places| PublicKey::of_host(&places.key)),
             written_here,
             policy: self.policy.clone(),
+            plan: self.plan.clone(),
             anchor: self.anchor.clone().or(host_anchor),
             run: self.run.clone(),
             allow_incomplete: self.allow_incomplete,

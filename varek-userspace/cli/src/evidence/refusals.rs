@@ -96,6 +96,9 @@ fn describe(group: &Refusal) -> String {
     let (access, object) = (display_safe(group.access()), display_safe(&group.object));
     let let_through = if group.enforced { "" } else { ", not enforced" };
     let (action, count, verdict) = (display_safe(&group.action), group.count, group.verdict);
+    let named = group.named.as_ref().map(|named| format!(", which is {}", display_safe(named)));
+    let subject = group.subject.as_ref().map(|name| format!(", by {}", display_safe(name)));
+    let object = object + &named.unwrap_or_default() + &subject.unwrap_or_default();
     format!("{count:>7}  {access} {object} ({action}, {verdict}{let_through})\n         {}\n", group.cause())
 }
 
@@ -108,6 +111,8 @@ fn as_json(group: &Refusal) -> Value {
         "access": group.access(),
         "action": group.action,
         "object": String::from_utf8_lossy(&group.object),
+        "named": group.named.as_deref().map(String::from_utf8_lossy),
+        "subagent": group.subject,
         "verdict": group.verdict.to_string(),
         "reason": group.reason,
         "enforced": group.enforced,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use varek_common::Action;
 use varek_evidence::{MARK, Reason, Refusal, action_named};
 use varek_policy::{Layers, Probe, Question, Request, Role, Verdict, outer_bounds};
 use varek_solver::Solver;
@@ -20,22 +21,27 @@ impl Adviser {
         let by_rules =
             matches!(Reason::from_name(&refusal.reason)?, Reason::PolicyMatch | Reason::DefaultDenyUnknown);
         let by_policy = refusal.rule.as_ref().is_none_or(|(role, _)| *role == Role::Policy);
-        let probe = Probe::of_call(action_named(&refusal.action)?, &refusal.object, refusal.flags)?;
-        self.option_for(&probe).filter(|_| by_rules && by_policy && !is_marked(&refusal.object))
+        let (action, object) =
+            (action_named(&refusal.action)?, refusal.named.as_ref().unwrap_or(&refusal.object));
+        let probe = Probe::of_call(action, object, refusal.flags)?;
+        self.option_for(&probe, refusal.subject.as_deref())
+            .filter(|_| by_rules && by_policy && !is_marked(action, object))
     }
 
-    pub(super) fn option_for(&self, probe: &Probe) -> Option<String> {
+    pub(super) fn option_for(&self, probe: &Probe, subject: Option<&str>) -> Option<String> {
         // The rule for a lookup allows reading too.
         let question = match probe {
             Probe::Lookup { path } => Question::Open { path, flags: 0 },
             _ => probe.question(),
         };
         let rule = probe.rule().filter(|_| self.0.decide(&question).verdict == Verdict::Satisfied)?;
-        Some(format!("--rule '{rule}'"))
+        Some(format!("--rule '{rule}{}'", subject.map(|name| format!(" for={name}")).unwrap_or_default()))
     }
 }
 
 /// Whether redaction may have changed the name, so that a rule for it would match nothing.
-pub(super) fn is_marked(object: &[u8]) -> bool {
-    String::from_utf8_lossy(object).contains(MARK)
+pub(super) fn is_marked(action: Action, object: &[u8]) -> bool {
+    // A request's rule does not name its query.
+    let named = object.split(|&byte| action == Action::Request && byte == b'?').next().unwrap_or_default();
+    String::from_utf8_lossy(named).contains(MARK)
 }

@@ -84,8 +84,13 @@ impl Args {
 
 fn warnings(policy: &Effective) -> Vec<String> {
     let mut warnings = policy.notices.clone();
-    for layer in
-        policy.enforced.0.iter().filter(|layer| layer.rules.iter().any(|rule| !rule.origin.is_built_in()))
+    let confined = policy.confined.iter().filter_map(|subject| subject.layers.0.last());
+    for layer in policy
+        .enforced
+        .0
+        .iter()
+        .chain(confined)
+        .filter(|layer| layer.rules.iter().any(|rule| !rule.origin.is_built_in()))
     {
         // The policy's ineffective rules are among its notices.
         let is_new = |severity| severity == Severity::Surprising || layer.role != Role::Policy;

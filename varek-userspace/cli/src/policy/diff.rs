@@ -35,18 +35,29 @@ impl Args {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let (old, new) = (Selection::of(Some(self.old)).load()?, Selection::of(Some(self.new)).load()?);
         // Each keystone closes its own policy's files. That is no difference between the two, so both get both.
-        let within_both = |policy: &Effective| {
+        let within_both = |own: &Layers| {
             let outer = [&old, &new]
                 .into_iter()
                 .flat_map(|side| &side.enforced.0)
                 .filter(|layer| layer.role != Role::Policy);
-            Layers(outer.chain(policy.enforced.0.last()).cloned().collect())
+            Layers(outer.chain(own.0.last()).cloned().collect())
         };
-        let widening =
-            diff(&within_both(&old), &within_both(&new)).context("cannot compare these policies")?;
-        let example = widening.map(Example::of);
-
-        let mut lines: Vec<_> = example.iter().map(Example::describe).collect();
+        let (mut example, mut lines) = (None, Vec::new());
+        for (subject, layers) in new.subjects() {
+            // A sub-agent that OLD does not confine has the agent's rules there.
+            let before =
+                old.subjects().find(|(name, _)| *name == subject).map_or(&old.enforced, |(_, layers)| layers);
+            let widening =
+                diff(&within_both(before), &within_both(layers)).context("cannot compare these policies")?;
+            if let Some(found) = widening.map(Example::of) {
+                lines.push(
+                    found.describe()
+                        + &subject.map(|name| format!("\n  for the sub-agent {name}")).unwrap_or_default(),
+                );
+                example.get_or_insert(found);
+            }
+        }
+        lines.extend(super::loosened::loosened(&old, &new).into_iter().map(|line| format!("wider: {line}")));
         let strictness =
             |lookups| [Lookups::Pass, Lookups::Decide, Lookups::Strict].iter().position(|&it| it == lookups);
         if strictness(new.settings.lookups) < strictness(old.settings.lookups) {
@@ -90,8 +101,12 @@ impl Example {
             Widening::Call(Probe::Unix { path }) => plain("connect", [b"unix:", &path[..]].concat()),
             Widening::Call(Probe::Connect(address)) => plain("connect", address.to_string().into()),
             Widening::Call(Probe::Listen(address)) => plain("listen", address.to_string().into()),
-            Widening::Name(name) => {
-                Self { remark: " (once names take effect)", ..plain("connect", name.into()) }
+            Widening::Call(probe @ Probe::Host { .. }) => plain("connect", probe.object().into()),
+            Widening::Call(Probe::Request(object)) => plain("request", object.into()),
+            Widening::Call(Probe::Mcp(object)) => {
+                let mut parts = object.split('#').map(Vec::from);
+                let call = plain("mcp", parts.next().unwrap_or_default());
+                Self { arguments: parts.collect(), ..call }
             }
             Widening::FirstLaunch { path, argv } => {
                 Self { remark: " (as a run's first command)", ..launch(path, argv) }

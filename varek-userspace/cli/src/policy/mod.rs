@@ -4,6 +4,7 @@ mod advice;
 mod check;
 mod diff;
 mod init;
+mod loosened;
 mod packs;
 mod selection;
 mod show;

@@ -48,6 +48,7 @@ impl Selection {
             workspace: as_typed.unwrap_or(real),
             path: env::var_os("PATH").unwrap_or_default(),
             places: places.clone(),
+            variables: env::vars_os().filter(|(_, value)| !value.is_empty()).map(|(name, _)| name).collect(),
             ..Request::default()
         })
     }

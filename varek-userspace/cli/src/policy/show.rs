@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde_json::json;
-use varek_policy::{Effective, Kind, Rule, assemble, printable};
+use varek_policy::{Effective, Kind, Layer, Proxy, Role, Rule, assemble, printable};
 
 use super::{Selection, answer, cite, rule_json};
 
@@ -51,10 +51,14 @@ pub fn describe(policy: &Effective) -> String {
     let mut lines = Vec::new();
     for layer in &policy.shadow.as_ref().unwrap_or(&policy.enforced).0 {
         lines.push(format!("{:?} layer", layer.role).to_lowercase());
-        lines.extend(
-            layer.rules.iter().map(|rule| format!("  {}{}", cite(&rule.origin), other_spellings(rule))),
-        );
+        lines.extend(rule_lines(layer));
     }
+    for subject in &policy.confined {
+        lines.push(format!("policy layer of the sub-agent {}", subject.name));
+        lines.extend(subject.layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(rule_lines));
+    }
+    lines.extend(policy.settings.proxy.iter().flat_map(Proxy::lines));
+    lines.extend(policy.settings.require_plan.then(|| "require plan".into()));
     let settings = json!(policy.settings);
     let word = |name: &str| settings[name].as_str().map(|value| format!("{name} {value}"));
     lines.push(format!(
@@ -75,6 +79,7 @@ pub fn describe(policy: &Effective) -> String {
         lines.extend((!words.is_empty()).then(|| format!("{title}: {}", words.join(" "))));
     };
     let text = |word: &OsString| printable(word.as_bytes());
+    list("credentials", policy.settings.credentials.iter().map(|known| known.name.clone()).collect());
     list("profiles", policy.profiles.clone());
     list("variables kept", policy.keep_env.iter().map(text).collect());
     list(
@@ -86,6 +91,12 @@ pub fn describe(policy: &Effective) -> String {
         policy.host_tmp.iter().map(|path| printable(path.as_os_str().as_bytes())).collect(),
     );
     lines.join("\n")
+}
+
+/// Without those of other subjects.
+fn rule_lines(layer: &Layer) -> impl Iterator<Item = String> {
+    let own = layer.rules.iter().filter(|rule| !rule.patterns.is_empty());
+    own.map(|rule| format!("  {}{}", cite(&rule.origin), other_spellings(rule)))
 }
 
 fn other_spellings(rule: &Rule) -> String {

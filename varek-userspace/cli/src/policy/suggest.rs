@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
 use varek_evidence::{Event, Ground, Policy, Reader, Reason, Record, display_path};
-use varek_policy::{Draft, Probe, Request, Verdict, assemble};
+use varek_policy::{Draft, Probe, Request, Role, Store, Verdict, assemble};
 use varek_solver::Solver;
 
 use super::Selection;
@@ -37,7 +37,7 @@ impl Args {
 
 fn draft(stream: &Path) -> anyhow::Result<String> {
     let mut reader = Reader::open(stream)?;
-    let (mut started, mut refused, mut redacted) = (None, 0, 0);
+    let (mut started, mut refused, mut redacted, mut confined) = (None, 0, 0, 0);
     while let Some(entry) = reader.read()? {
         match (&entry.record, &mut started) {
             (Record::Event(start), None) if start.name == "run_start" => {
@@ -50,11 +50,18 @@ fn draft(stream: &Path) -> anyhow::Result<String> {
                     .known_action()
                     .filter(|_| !is_exempt || reason == Some(Reason::BootstrapExecAllow));
                 let call = call.and_then(|action| {
-                    Some((action, Probe::of_call(action, record.object(), record.flags)?))
+                    let named = record.named();
+                    Some((
+                        action,
+                        Probe::of_call(action, named.as_deref().unwrap_or(record.object()), record.flags)?,
+                    ))
                 });
                 match call {
                     _ if !record.allowed() => refused += 1,
-                    Some(_) if record.redacted && is_marked(record.object()) => redacted += 1,
+                    _ if record.subject != 0 => confined += 1,
+                    Some((action, _)) if record.redacted && is_marked(action, record.object()) => {
+                        redacted += 1
+                    }
                     Some((action, probe)) => {
                         draft.add(
                             action,
@@ -71,7 +78,11 @@ fn draft(stream: &Path) -> anyhow::Result<String> {
     let Some((draft, _)) = started else {
         bail!("{} is not a stream: it has no `run_start`", display_path(stream))
     };
-    for (count, why) in [(refused, "were refused"), (redacted, "had a secret in their names")] {
+    for (count, why) in [
+        (refused, "were refused"),
+        (redacted, "had a secret in their names"),
+        (confined, "were made by confined sub-agents"),
+    ] {
         if count > 0 {
             crate::say(format_args!("{count} calls {why}, and are left out of the draft"));
         }
@@ -89,6 +100,12 @@ fn begin(start: &Event, policy: &Policy) -> anyhow::Result<(Draft, Solver)> {
     // A stream that does not name its workspace gets absolute paths.
     request.workspace = start.text("workspace").unwrap_or("/").into();
     let secrets = assemble(&Request { rules: vec!["use credential-stores".into()], ..request.clone() })?;
-    let own = policy.shadow.as_ref().unwrap_or(&policy.layers).0.last();
-    Ok((Draft::new(&request, own)?, Solver::new(secrets.enforced)))
+    let own =
+        policy.shadow.as_ref().unwrap_or(&policy.layers).0.iter().find(|layer| layer.role == Role::Policy);
+    let mut draft = Draft::new(&request, own)?;
+    draft.proxy = policy.settings.proxy.clone();
+    if policy.settings.credentials.iter().any(|credential| !matches!(credential.store, Store::Env(_))) {
+        crate::say("the run had credentials, which are left out of the draft");
+    }
+    Ok((draft, Solver::new(secrets.enforced)))
 }

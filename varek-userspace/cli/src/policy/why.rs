@@ -8,7 +8,7 @@ use std::process::ExitCode;
 use anyhow::{anyhow, bail};
 use clap::builder::PossibleValuesParser;
 use serde_json::json;
-use varek_policy::{Access, Lookups, Probe, Request, Verdict, assemble, printable, resolve};
+use varek_policy::{Access, Lookups, Probe, Request, Verdict, assemble, resolve};
 use varek_solver::Solver;
 
 use super::{Adviser, Selection, answer, cite, rule_at, rule_json};
@@ -20,20 +20,22 @@ pub struct Args {
     /// The open's flag word, such as 0x401 [default: 0x0 to read, 0x241 to write]
     #[arg(long, value_name = "WORD", value_parser = flag_word)]
     flags: Option<u32>,
+    /// Ask for this confined sub-agent
+    #[arg(long, visible_alias = "for", value_name = "NAME")]
+    subagent: Option<String>,
     /// Print the answer as JSON
     #[arg(long)]
     json: bool,
     #[arg(ignore_case = true, value_parser = accesses())]
     access: String,
-    /// A path, a program, ADDRESS:PORT or unix:PATH
+    /// A path, a program, HOST:PORT, unix:PATH, "METHOD URL", or an MCP server's URL
     target: OsString,
-    /// A program's arguments; put `--` before any that start with a dash
+    /// A program's arguments, or an MCP call's method and name; put `--` before any that start with a dash
     arguments: Vec<OsString>,
 }
 
 fn accesses() -> PossibleValuesParser {
-    let named = Access::NAMED.iter().map(|&(name, _)| name.into());
-    PossibleValuesParser::new(named.chain([clap::builder::PossibleValue::new("request").hide(true)]))
+    PossibleValuesParser::new(Access::NAMED.iter().map(|&(name, _)| name))
 }
 
 fn flag_word(text: &str) -> Result<u32, std::num::ParseIntError> {
@@ -45,28 +47,35 @@ impl Args {
         let request = self.selection.clone().usual_request()?;
         let policy = assemble(&request)?;
         policy.notices.iter().for_each(crate::say);
-        let probe = self.probe(&request)?;
-        let ruling =
-            probe.as_ref().map(|probe| Solver::new(policy.enforced.clone()).decide(&probe.question()));
-        let passes = matches!(probe, Some(Probe::Lookup { .. })) && policy.settings.lookups == Lookups::Pass;
-        let (verdict, rule) = match ruling {
-            _ if passes => (Verdict::Satisfied, None),
-            Some(ruling) => (ruling.verdict, rule_at(&policy.enforced, ruling.rule)),
-            None => (Verdict::Unknown, None),
-        };
+        let subject = policy.subjects().find(|(name, _)| *name == self.subagent.as_deref());
+        let (_, layers) = subject.ok_or_else(|| anyhow!("the policy confines no sub-agent of that name"))?;
+        let asked = self.probe(&request)?;
+        let solver = Solver::new(layers.clone());
+        let refused = |probe: &Probe| solver.decide(&probe.question()).verdict != Verdict::Satisfied;
+        let probe = asked.connection().filter(refused).unwrap_or(asked.as_decided(&policy.settings, layers));
+        let ruling = solver.decide(&probe.question());
+        let passes = matches!(probe, Probe::Lookup { .. }) && policy.settings.lookups == Lookups::Pass;
+        let (verdict, rule) =
+            if passes { (Verdict::Satisfied, None) } else { (ruling.verdict, rule_at(layers, ruling.rule)) };
         let allowed = verdict == Verdict::Satisfied;
-        let adviser = Adviser::new(&request, &policy.enforced)?;
-        let advice = probe.as_ref().filter(|_| !allowed).and_then(|probe| adviser.option_for(probe));
-        let object = probe.as_ref().map_or_else(|| printable(self.target.as_bytes()), Probe::object);
+        let adviser = Adviser::new(&request, layers)?;
+        let advice = adviser.option_for(&probe, self.subagent.as_deref()).filter(|_| !allowed);
+        let object = asked.object();
 
         let access = self.access.to_ascii_lowercase();
         let mut lines = vec![format!("{verdict} {access} {object}")];
         lines.push(match rule {
             Some((_, origin)) => format!("  by {}", cite(origin)),
             None if passes => "  `lookups pass` leaves every lookup undecided".into(),
-            None if probe.is_none() => "  this version decides connections by address, not by name".into(),
             None => "  no rule allows it".into(),
         });
+        if probe != asked {
+            lines.push(match probe {
+                Probe::Host { .. } => format!("  decided as the connection to {}", probe.object()),
+                Probe::Mcp(_) => "  a POST there is an MCP call; ask `why mcp URL METHOD [NAME]`".into(),
+                _ => "  no MCP rule names this URL, so the call is decided as a POST".into(),
+            });
+        }
         lines.extend(advice.iter().map(|option| format!("  to allow it: {option}")));
         let json = self.json.then(|| {
             json!({
@@ -77,18 +86,10 @@ impl Args {
         answer(allowed, &lines, json)
     }
 
-    /// `None` for a host that is given by name.
-    fn probe(&self, request: &Request) -> anyhow::Result<Option<Probe>> {
-        let Some(&(_, access)) =
-            Access::NAMED.iter().find(|(name, _)| self.access.eq_ignore_ascii_case(name))
-        else {
-            bail!("`request` is not supported by this version; ask about `connect ADDRESS:PORT`");
-        };
+    fn probe(&self, request: &Request) -> anyhow::Result<Probe> {
+        let named = Access::NAMED.iter().find(|(name, _)| self.access.eq_ignore_ascii_case(name));
+        let &(_, access) = named.ok_or_else(|| anyhow!("unknown kind of access"))?;
         let target = self.target.as_bytes();
-        let is_name = target.first().is_some_and(u8::is_ascii_alphabetic) && !target.starts_with(b"unix:");
-        if access == Access::Connect && is_name && !target.windows(2).any(|pair| pair == b"::") {
-            return Ok(None);
-        }
         let arguments: Vec<_> = self.arguments.iter().map(|argument| argument.as_bytes().to_vec()).collect();
         let mut probe = Probe::new(access, target, &arguments).map_err(|reason| anyhow!(reason))?;
         if let Some(path) = probe.path_mut() {
@@ -108,6 +109,6 @@ impl Args {
             (_, Some(_)) => bail!("--flags applies only to `read` and `write`"),
             _ => {}
         }
-        Ok(Some(probe))
+        Ok(probe)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use varek_checker::{Checker, Step};
 use varek_common::Action;
-use varek_policy::{Kind, Layers, Question, Rule, Token, Verb, Verdict};
+use varek_policy::{Kind, Layer, Layers, Question, Role, Rule, Token, Verb, Verdict};
 
 use super::exempt::Exemptions;
 use crate::{DecisionRecord, Ground, MARK, Reason, display_safe};
@@ -22,14 +22,19 @@ pub struct Rules {
     pub checker: Checker,
     shadow: Option<Checker>,
     tests_arguments: bool,
+    tests_queries: bool,
 }
 
 impl Rules {
     pub fn new(layers: Arc<Layers>, shadow: Option<Arc<Layers>>) -> Self {
-        let mut rules =
-            layers.0.iter().chain(shadow.iter().flat_map(|shadow| &shadow.0)).flat_map(|layer| &layer.rules);
-        let tests_arguments = rules.any(|rule| !rule.argv.is_empty());
+        let tests_queries = layers.rules().any(tests_query);
+        let tests_arguments = [&layers]
+            .into_iter()
+            .chain(&shadow)
+            .flat_map(|layers| layers.rules())
+            .any(|rule| !rule.argv.is_empty());
         Self {
+            tests_queries,
             checker: Checker::new(layers.clone()),
             layers,
             shadow: shadow.map(Checker::new),
@@ -58,6 +63,16 @@ impl Rules {
         }
         if record.redacted {
             if let Some(kept) = memchr::memmem::find(&record.resolved, MARK.as_bytes()) {
+                if matches!(question, Question::Request { .. })
+                    && record.resolved[..kept].contains(&b'?')
+                    && !self.tests_queries
+                {
+                    // No rule looks inside a query, so what was removed cannot matter.
+                    return match self.checker.verdict(&question) {
+                        Verdict::Satisfied => Ok(Finding::DecidedAgain),
+                        verdict => Err(format!("the checker finds it {verdict}")),
+                    };
+                }
                 return self.could_allow(&question, &record.resolved[..kept]).map(|()| Finding::Redacted);
             }
             let marked = |argument: &Vec<u8>| memchr::memmem::find(argument, MARK.as_bytes()).is_some();
@@ -90,10 +105,6 @@ impl Rules {
         let step = rule.zip(record.cert_witness.parse().ok()).map(|(rule, witness)| Step { rule, witness });
         let checked = if record.cert.is_empty() {
             let step = step.ok_or("its certificate is missing or malformed")?;
-            let own = self.layers.0.last().and_then(|layer| layer.rules.get(step.rule as usize));
-            if own.is_some_and(|rule| rule.kind == Kind::Name) {
-                return Err("this VAREK cannot decide a connection by host name again".into());
-            }
             self.checker.check_policy_step(question, &step)
         } else {
             let certificate: varek_checker::Certificate =
@@ -112,12 +123,34 @@ impl Rules {
             Question::Open { .. } | Question::Lookup { .. } => (Kind::Path, kept),
             Question::Exec { first: false, .. } => (Kind::Exec, kept),
             Question::Unix { .. } => (Kind::Unix, kept.strip_prefix(b"unix:").unwrap_or(kept)),
+            Question::Request { .. } => (Kind::Request, kept),
+            Question::Mcp { .. } => (Kind::Mcp, kept),
+            Question::Host { .. } => (Kind::Name, kept),
             _ => return Ok(()),
         };
         let fits = |start: &[u8]| start.iter().zip(kept).all(|(one, other)| one == other);
-        match self.layers.0.iter().all(|layer| Self::literal_starts(&layer.rules, kind).any(fits)) {
+        // Only the policy itself needs a rule for each request.
+        let needs_rule =
+            |layer: &&Layer| layer.role == Role::Policy || !matches!(kind, Kind::Request | Kind::Mcp);
+        match self
+            .layers
+            .0
+            .iter()
+            .filter(needs_rule)
+            .all(|layer| Self::literal_starts(&layer.rules, kind).any(fits))
+        {
             true => Ok(()),
             false => Err(format!("no rule allows anything that starts with {}", display_safe(kept))),
         }
     }
+}
+
+/// Whether a request rule asks more of a query than `?**` does.
+fn tests_query(rule: &Rule) -> bool {
+    let admits_any = |tokens: &[Token]| match tokens {
+        [.., Token::Literal(bytes), Token::Any] => bytes.ends_with(b"?"),
+        _ => tokens == [Token::Any],
+    };
+    rule.kind == Kind::Request
+        && rule.patterns.iter().any(|pattern| pattern.covers_queries() && !admits_any(&pattern.0))
 }

@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use varek_policy::{Layers, Verdict};
+use varek_policy::{Layers, Role, Verdict};
 
 use super::allows::{Finding, Rules};
 use super::anchor::AnchorCheck;
+use super::context::Context;
 use super::exempt::Exemptions;
 use super::policy_file::PolicyFile;
 use super::seals::Seals;
 use super::{AuditOptions, Integrity, Report, Tally};
-use crate::{DecisionRecord, Entry, Error, Event, Reader, Record, display_safe, to_json, utc};
+use crate::{DecisionRecord, Entry, Error, Event, Policy, Reader, Record, display_safe, to_json, utc};
 
 const MAX_NOTES: usize = 32;
 
@@ -23,7 +24,10 @@ pub struct Auditor<'a> {
     anchor: Option<AnchorCheck>,
     policy_file: Option<PolicyFile>,
     policy_file_matched: bool,
-    rules: Option<Rules>,
+    plan_file: Option<PolicyFile>,
+    /// The agent's, then each confined sub-agent's. Empty if the rules are not to be had.
+    rules: Vec<Rules>,
+    context: Context,
     exemptions: Exemptions,
     own_format: bool,
     /// The most records between two checkpoints, if the stream must have them.
@@ -61,7 +65,9 @@ impl<'a> Auditor<'a> {
             anchor: anchor.transpose()?,
             policy_file: options.policy.as_deref().map(PolicyFile::read).transpose()?,
             policy_file_matched: false,
-            rules: None,
+            plan_file: options.plan.as_deref().map(PolicyFile::read).transpose()?,
+            rules: Vec::new(),
+            context: Context::default(),
             exemptions: Exemptions::new(start, entry.policy),
             own_format: start.fields.get("varek_format").is_some(),
             spacing: checkpointed.then(|| start.number("checkpoint_every").unwrap_or(64)),
@@ -85,7 +91,7 @@ impl<'a> Auditor<'a> {
         let checked = match &entry.record {
             _ if self.report.complete => Err("a record follows `run_end`".into()),
             _ if run != self.report.run => Err("the record belongs to another run".into()),
-            Record::Decision(record) => self.decision(record),
+            Record::Decision(record) => self.decision(record, entry.policy),
             Record::Event(event) if event.name == "run_start" && !first => Err("a second `run_start`".into()),
             Record::Event(event) => match (event.text("prev_chain"), before) {
                 (Some(named), Some(before)) if named.as_bytes() != before.hex() => {
@@ -128,6 +134,13 @@ impl<'a> Auditor<'a> {
                 place.error(format!("{} was never this run's policy: its SHA-256 differs", file.name))
             );
         }
+        if let Some(file) =
+            self.plan_file.as_ref().filter(|file| self.report.plan_sha256.as_ref() != Some(&file.sha256))
+        {
+            return Err(
+                place.error(format!("{} was not this run's plan: no gate names its SHA-256", file.name))
+            );
+        }
         if self.tally.without_rules > 0 && !self.options.allow_missing_policy {
             return Err(place.error("the stream does not carry its rules; give its policy with --policy"));
         }
@@ -141,7 +154,7 @@ impl<'a> Auditor<'a> {
         Ok(())
     }
 
-    fn decision(&mut self, record: &DecisionRecord) -> Result<(), String> {
+    fn decision(&mut self, record: &DecisionRecord, policy: &Policy) -> Result<(), String> {
         if record.seq != self.tally.records {
             return Err(format!("this is record {}, but record {} is due", record.seq, self.tally.records));
         }
@@ -161,7 +174,7 @@ impl<'a> Auditor<'a> {
             let went_through = matches!(&*record.kernel_verdict, "ALLOW" | "ERRNO");
             return if went_through { Err("a refused call went through".into()) } else { Ok(()) };
         }
-        let finding = self.allow(record).map_err(|problem| {
+        let finding = self.allow(record, policy).map_err(|problem| {
             let (action, object) = (display_safe(&*record.action), display_safe(record.object()));
             format!("record {} allows {action} of {object}, but {problem}", record.seq)
         })?;
@@ -174,7 +187,7 @@ impl<'a> Auditor<'a> {
         Ok(())
     }
 
-    fn allow(&mut self, record: &DecisionRecord) -> Result<Finding, String> {
+    fn allow(&mut self, record: &DecisionRecord, policy: &Policy) -> Result<Finding, String> {
         // A record from the kernel's ring may be written after a revocation that it preceded.
         if self.revoked_ns.is_some_and(|revoked| record.time_ns == 0 || record.time_ns >= revoked) {
             return Err("the run had been revoked".into());
@@ -187,13 +200,17 @@ impl<'a> Auditor<'a> {
         if needs_verdict && record.verdict != Verdict::Satisfied {
             return Err(format!("its verdict is {}", record.verdict));
         }
-        self.rules
-            .as_ref()
-            .map_or(Ok(Finding::WithoutRules), |rules| rules.check(record, &mut self.exemptions))
+        self.context.check(record, policy, self.own_format)?;
+        match self.rules.get(record.subject as usize) {
+            Some(rules) => rules.check(record, &mut self.exemptions),
+            None if self.rules.is_empty() => Ok(Finding::WithoutRules),
+            None => Err("this VAREK has no rules for its subject".into()),
+        }
     }
 
     fn event(&mut self, event: &Event, entry: &Entry) -> Result<(), String> {
         let when = || utc(event.time_ns());
+        self.context.event(event, entry.policy)?;
         match &*event.name {
             "run_start" => return self.take_policy(event, entry),
             "policy_reloaded" if self.own_format => {
@@ -209,11 +226,20 @@ impl<'a> Auditor<'a> {
                     (self.report.complete, self.report.end) = (true, Some(event.clone()));
                 }
             }
+            "plan_gate" => {
+                let digest = event.text("plan_sha256").map(display_safe);
+                if self.report.plan_sha256.is_some() && self.report.plan_sha256 != digest {
+                    return Err("the gates were given different plans".into());
+                } else if event.text("verdict") != Some("SATISFIED") {
+                    self.note(format!("the gate refused the plan: see {}", entry.place));
+                }
+                self.report.plan_sha256 = digest;
+            }
             "revoked" => {
                 self.revoked_ns.get_or_insert(event.time_ns());
                 self.note(format!("the run was revoked at {}", when()));
             }
-            "records_lost" | "limit_hit" | "anchor_error" => {
+            "records_lost" | "limit_hit" | "anchor_error" | "egress_lost" => {
                 self.note(format!("{} at {}: see {}", event.name, when(), entry.place));
             }
             _ => {}
@@ -227,7 +253,11 @@ impl<'a> Auditor<'a> {
         let given = self.policy_file.as_ref().filter(|file| file.sha256 == policy.sha256);
         self.policy_file_matched |= given.is_some();
         if self.own_format {
-            self.rules = Some(Rules::new(policy.layers.clone(), policy.shadow.clone()));
+            self.report.held |= policy.layers.0.iter().any(|layer| layer.role == Role::Plan);
+            self.rules = vec![Rules::new(policy.layers.clone(), policy.shadow.clone())];
+            self.rules.extend(policy.confined.iter().map(|subject| Rules::new(subject.layers.clone(), None)));
+            self.exemptions.proxied =
+                policy.settings.proxy.iter().flat_map(|proxy| proxy.ports.clone()).collect();
             if let Some(note) = given.map(|file| file.compare(policy)).transpose()?.flatten() {
                 self.note(note);
             }
@@ -240,7 +270,9 @@ impl<'a> Auditor<'a> {
             given.map(PolicyFile::layer).or_else(|| PolicyFile::named_by(policy).map(|file| file.layer()));
         let layer =
             layer.transpose().map_err(|error| format!("the run's policy cannot be loaded: {error}"))?;
-        self.rules = layer.map(|layer| Rules::new(Arc::new(Layers(vec![layer])), None));
+        self.rules = Vec::from_iter(
+            layer.map(|layer| Rules::new(Arc::new(Layers(vec![layer.for_subject(None)])), None)),
+        );
         Ok(())
     }
 

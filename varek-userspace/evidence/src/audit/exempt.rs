@@ -30,6 +30,8 @@ pub struct Exemptions {
     own_format: bool,
     inherited: Vec<Inherited>,
     network: Network,
+    /// The ports on which the proxy decides.
+    pub proxied: Vec<u16>,
     /// For the mediator and the kernel, whose records may overtake each other.
     first_launch: [FirstLaunch; 2],
     /// Both must begin with the same program.
@@ -42,6 +44,7 @@ impl Exemptions {
             own_format: start.fields.get("varek_format").is_some(),
             inherited: serde_json::from_value(start.fields["inherited"].clone()).unwrap_or_default(),
             network: policy.settings.network,
+            proxied: Vec::new(),
             first_launch: Default::default(),
             first_program: None,
         }
@@ -108,9 +111,15 @@ impl Exemptions {
                     "it is not a lookup above an allowed path",
                 )
             }
-            (None, false) if record.reason == "dns_stub" => {
-                (!on_file && object == DNS_STUB, "it is not the resolver")
+            (Some(Reason::ProxyHandoff), own_format) => {
+                let is_proxied = |to: SocketAddr| !own_format || self.proxied.contains(&to.port());
+                let to = str::from_utf8(object).ok().and_then(|text| text.parse().ok());
+                (
+                    record.known_action() == Some(Action::Connect) && to.is_some_and(is_proxied),
+                    "its port is not proxied",
+                )
             }
+            (Some(Reason::DnsStub), _) => (!on_file && object == DNS_STUB, "it is not the resolver"),
             (None, false) if record.reason.ends_with("_view") => {
                 (on_file && only_reads && VIEWS.contains(&object), "it is not a read of a generated file")
             }

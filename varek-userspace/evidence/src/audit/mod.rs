@@ -3,6 +3,7 @@
 mod allows;
 mod anchor;
 mod auditor;
+mod context;
 mod exempt;
 mod policy_file;
 mod report;
@@ -13,6 +14,7 @@ use std::time::{Duration, Instant};
 
 pub use self::anchor::{AnchoredRun, anchored_runs};
 use self::auditor::Auditor;
+pub(crate) use self::context::subagent;
 pub(crate) use self::policy_file::PolicyFile;
 pub use self::report::{Integrity, Pin, Report, Tally};
 use crate::{Entry, Error, Place, PublicKey, Reader, Record, is_live};
@@ -28,6 +30,8 @@ pub struct AuditOptions {
     /// The stream lies in this host's log folder, so `host_key` must have signed it.
     pub written_here: bool,
     pub policy: Option<PathBuf>,
+    /// The plan that the run's gate must have been given.
+    pub plan: Option<PathBuf>,
     pub anchor: Option<PathBuf>,
     pub max_anchor_delay: Option<Duration>,
     /// The run's id must start with this.

@@ -17,8 +17,8 @@ pub struct PolicyFile {
 
 impl PolicyFile {
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let (file, mut text) = (File::open(path).doing("open the policy", path)?, Vec::new());
-        file.take(MAX_POLICY_BYTES as u64 + 1).read_to_end(&mut text).doing("read the policy", path)?;
+        let (file, mut text) = (File::open(path).doing("open", path)?, Vec::new());
+        file.take(MAX_POLICY_BYTES as u64 + 1).read_to_end(&mut text).doing("read", path)?;
         Ok(Self { name: display_path(path), sha256: sha256_hex(&text), text })
     }
 
@@ -44,7 +44,13 @@ impl PolicyFile {
         let own = policy.deciding(false).0.iter().filter(|layer| layer.role == Role::Policy);
         let mut expected = layer.rules.iter().peekable();
         let mut others = 0;
-        for carried in own.flat_map(|layer| &layer.rules) {
+        for (index, carried) in own.flat_map(|layer| &layer.rules).enumerate() {
+            // A sub-agent's rule is whole only in that sub-agent's layers.
+            let subject =
+                policy.confined.iter().find(|known| carried.options.subject.as_ref() == Some(&known.name));
+            let layer =
+                subject.and_then(|subject| subject.layers.0.iter().find(|layer| layer.role == Role::Policy));
+            let carried = layer.and_then(|layer| layer.rules.get(index)).unwrap_or(carried);
             let found = expected.next_if(|rule| is_same(rule, carried)).is_some();
             others += usize::from(!found && carried.verb == Verb::Allow && !carried.flags.lookup);
         }
@@ -60,6 +66,7 @@ impl PolicyFile {
 fn is_same(written: &Rule, carried: &Rule) -> bool {
     let head = |rule: &Rule| (rule.origin.line, rule.verb, rule.kind, rule.flags);
     head(written) == head(carried)
+        && written.options == carried.options
         && rules::store_patterns(&carried.patterns).starts_with(&rules::store_patterns(&written.patterns))
         && rules::store_patterns(&carried.argv) == rules::store_patterns(&written.argv)
 }

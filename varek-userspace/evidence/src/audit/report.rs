@@ -73,6 +73,12 @@ pub struct Report {
     /// Whether the stream has its `run_end`.
     pub complete: bool,
     pub dry_run: bool,
+    /// Of the plan that the gate was given, in hex.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub plan_sha256: Option<String>,
+    /// Whether the run was held to that plan.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub held: bool,
     /// Up to the last signature, whose hash is `chain`.
     #[serde(flatten)]
     pub tally: Tally,

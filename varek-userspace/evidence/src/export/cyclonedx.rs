@@ -6,6 +6,7 @@ use std::path::Path;
 use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY as SHA1, digest};
 use serde_json::{Value, json};
 
+use super::services::Servers;
 use super::{jsf, shown};
 use crate::audit::audit_each;
 use crate::redact::{redact, redact_str};
@@ -33,7 +34,7 @@ pub fn export_cyclonedx(
     key: Option<&SigningKey>,
 ) -> Result<(Report, Option<String>), Error> {
     let mut objects: BTreeMap<Vec<u8>, Object> = BTreeMap::new();
-    let mut launched = None;
+    let (mut launched, mut servers) = (None, Servers::default());
     let report = audit_each(stream, options, Follow::No, |entry, _, _| {
         if let Record::Decision(record) = &entry.record
             && !record.is_refusal()
@@ -43,6 +44,7 @@ pub fn export_cyclonedx(
                     shown(record.target.rsplit(|&byte| byte == b'/').next().unwrap_or(b""))
                 });
             }
+            servers.add(record, entry.policy);
             let object =
                 objects.entry(redact(record.object()).into_owned()).or_insert_with(|| Object::new(record));
             object.actions.entry(record.action.to_string()).or_insert(record.seq);
@@ -56,10 +58,16 @@ pub fn export_cyclonedx(
         return Ok((report, None));
     }
     let names = [agent, Some(report.command()), launched.as_deref()];
-    let head =
-        to_json(&head(&report, names.into_iter().flatten().find(|name| !name.is_empty()).unwrap_or("agent")));
+    let mut head =
+        head(&report, names.into_iter().flatten().find(|name| !name.is_empty()).unwrap_or("agent"));
+    let services = servers.services(report.tally.records);
+    if !services.is_empty() {
+        head["services"] = services.into();
+    }
+    let head = to_json(&head);
     let components =
         objects.into_iter().filter_map(|(name, object)| object.component(&name, report.tally.records));
+    let components = components.chain(servers.components(report.tally.records));
     let components = Vec::from_iter(components.map(|component| to_json(&component))).join(",\n");
     let document = format!("{},\n\"components\":[\n{components}\n]}}", &head[..head.len() - 1]);
     let document = key.map(|key| jsf::sign(&document, key)).unwrap_or(document);
@@ -114,6 +122,8 @@ fn head(report: &Report, agent: &str) -> Value {
         mode.clone(),
         ("policy", start("policy_path")),
         ("policy.sha256", start("policy_sha256")),
+        ("plan.sha256", report.plan_sha256.clone().unwrap_or_default()),
+        ("plan.held", report.plan_sha256.as_ref().map(|_| report.held.to_string()).unwrap_or_default()),
         ("run.id", report.run.clone()),
         ("log.chain", report.chain.clone()),
         ("log.pubkey", report.key.clone().unwrap_or_default()),
@@ -191,7 +201,7 @@ fn operator(operator: &Value) -> String {
 }
 
 /// Empty values are left out.
-fn properties(pairs: impl IntoIterator<Item = (&'static str, String)>) -> Value {
+pub(super) fn properties(pairs: impl IntoIterator<Item = (&'static str, String)>) -> Value {
     let given = pairs.into_iter().filter(|(_, value)| !value.is_empty());
     given.map(|(name, value)| json!({ "name": format!("varek:{name}"), "value": value })).collect()
 }

@@ -4,6 +4,7 @@ mod bundle;
 mod cyclonedx;
 mod jsf;
 mod ocsf;
+mod services;
 
 pub use bundle::{audit_bundle, export_bundle};
 pub use cyclonedx::export_cyclonedx;

@@ -14,7 +14,8 @@ use crate::redact::redact_str;
 use crate::refusals::origin;
 use crate::write::redact_value;
 use crate::{
-    AuditOptions, DecisionRecord, Entry, Error, Event, Follow, Record, Report, audit, now_ns, to_json,
+    AuditOptions, DecisionRecord, Entry, Error, Event, Follow, Ground, Reason, Record, Report, audit, now_ns,
+    to_json,
 };
 
 pub const OCSF_VERSION: &str = "1.9.0";
@@ -22,9 +23,14 @@ pub const OCSF_VERSION: &str = "1.9.0";
 const FILE: u32 = 1001;
 const PROCESS: u32 = 1007;
 const NETWORK: u32 = 4001;
+const HTTP: u32 = 4002;
 const DNS: u32 = 4003;
 const LIFECYCLE: u32 = 6002;
+const API: u32 = 6003;
 const OTHER: u32 = 99;
+/// In the order of their activities, from 1.
+const HTTP_METHODS: [&str; 9] =
+    ["CONNECT", "DELETE", "GET", "HEAD", "OPTIONS", "POST", "PUT", "TRACE", "PATCH"];
 
 /// Writes a record only once a signature covers it, and the audit's verdict last. Unless following, a stream that
 /// fails its audit gives that verdict alone.
@@ -83,6 +89,26 @@ fn decision(record: &DecisionRecord, entry: &Entry, report: &Report, agent: Opti
         Some(("file", name)) => (FILE, file_activity(name, record.flags)),
         Some(("process", _)) => (PROCESS, 1),
         Some(("net", "bind")) => (NETWORK, 7),
+        Some(("net", "request")) => {
+            let mut numbered = (1..).zip(HTTP_METHODS);
+            (
+                HTTP,
+                numbered
+                    .find(|(_, method)| object.split(' ').next() == Some(method))
+                    .map_or(OTHER, |found| found.0),
+            )
+        }
+        Some(("net", "mcp")) => {
+            let method = object.split('#').nth(1).unwrap_or_default();
+            (
+                API,
+                if method.ends_with("/list") || matches!(method, "resources/read" | "prompts/get") {
+                    2
+                } else {
+                    OTHER
+                },
+            )
+        }
         _ => (NETWORK, if record.allowed() { 1 } else { 5 }),
     };
     let mut event = base(class, activity, record.time_ns, report, agent);
@@ -94,11 +120,30 @@ fn decision(record: &DecisionRecord, entry: &Entry, report: &Report, agent: Opti
             event["process"] = json!({ "pid": record.pid, "file": file(&object) });
             set(&mut event["process"], "cmd_line", &Vec::from_iter(argv).join(" "));
         }
+        HTTP => {
+            let (method, url) = object.split_once(' ').unwrap_or(("", &object));
+            event["http_request"] = json!({ "url": { "url_string": url } });
+            set(&mut event["http_request"], "http_method", if activity == OTHER { "" } else { method });
+            event["dst_endpoint"] = endpoint(url.split('/').nth(2).unwrap_or(url));
+        }
+        API => {
+            let mut parts = object.splitn(3, '#');
+            let [url, method, name] = std::array::from_fn(|_| parts.next().unwrap_or_default());
+            event["api"] = json!({ "operation": method, "service": { "name": url } });
+            event["src_endpoint"] = json!({ "uid": report.run });
+            event["dst_endpoint"] = endpoint(url.split('/').nth(2).unwrap_or(url));
+            if !name.is_empty() {
+                event["resources"] = json!([{ "name": name }]);
+            }
+        }
         _ => {
-            event["dst_endpoint"] = match object.parse::<SocketAddr>() {
-                Ok(address) => json!({ "ip": address.ip(), "port": address.port() }),
-                Err(_) => json!({ "name": object }),
-            };
+            event["dst_endpoint"] = endpoint(&object);
+            set(&mut event["dst_endpoint"], "hostname", record.names.first().map_or("", String::as_str));
+            set(
+                &mut event["dst_endpoint"],
+                "ip",
+                &record.dialed.map(|to| to.ip().to_string()).unwrap_or_default(),
+            );
         }
     }
     if activity == OTHER {
@@ -118,10 +163,8 @@ fn decision(record: &DecisionRecord, entry: &Entry, report: &Report, agent: Opti
     set(&mut event["metadata"], "uid", &record.report_id);
 
     event["policy"] = json!({ "uid": entry.policy.sha256, "name": redact_str(&entry.policy.path) });
-    let rule = origin(entry.policy, record.rule, record.enforced).map(|(_, origin)| origin).or_else(|| {
-        let own = entry.policy.layers.0.iter().find(|layer| layer.role == varek_policy::Role::Policy)?;
-        Some(&own.rules.get(usize::try_from(record.cert_rule?).ok()?)?.origin)
-    });
+    let rule = origin(entry.policy, record.subject, record.rule, record.enforced).map(|(_, origin)| origin);
+    let rule = rule.or_else(|| Some(&entry.policy.allowing(record)?.origin));
     let line = record.policy_line().map(|line| format!("line {line}"));
     set(&mut event["policy"], "desc", &rule.map(|rule| rule.text.clone()).or(line).unwrap_or_default());
 
@@ -171,6 +214,12 @@ fn lifecycle(record: &Event, report: &Report, agent: Option<&str>) -> Value {
     if class == DNS {
         event["query"] = json!({ "hostname": record.text("name").unwrap_or_default() });
         event["src_endpoint"] = json!({ "uid": report.run });
+        set(&mut event["query"], "type", record.text("type").unwrap_or_default());
+        if let Some(reason) = record.text("rule").and_then(Reason::from_name) {
+            let (outcome, severity) = if reason.ground() == Ground::Refused { (2, 3) } else { (1, 1) };
+            (event["action_id"], event["disposition_id"]) = (outcome.into(), outcome.into());
+            event["severity_id"] = severity.into();
+        }
     } else if activity == OTHER {
         event["activity_name"] = (*record.name).into();
     }
@@ -224,6 +273,15 @@ fn base(class: u32, activity: u32, time_ns: u64, report: &Report, agent: Option<
         set(&mut event["delegation"], "issuer_uid", user["issuer"].as_str().unwrap_or_default());
     }
     event
+}
+
+fn endpoint(text: &str) -> Value {
+    let named = text.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse::<u16>().ok()?)));
+    match (text.parse::<SocketAddr>(), named.filter(|(name, _)| !name.contains([':', '/', '[']))) {
+        (Ok(address), _) => json!({ "ip": address.ip(), "port": address.port() }),
+        (_, Some((name, port))) => json!({ "hostname": name, "port": port }),
+        _ => json!({ "name": text }),
+    }
 }
 
 fn file(path: &str) -> Value {

@@ -145,6 +145,11 @@ impl<'a> DecisionRecord<'a> {
         if self.resolved.is_empty() { &self.target } else { &self.resolved }
     }
 
+    /// For a connect to an address that a name held, that `name:port`.
+    pub fn named(&self) -> Option<Vec<u8>> {
+        crate::decision::named(&self.resolved, &self.names)
+    }
+
     pub fn policy_line(&self) -> Option<u32> {
         self.policy_line.try_into().ok().filter(|&line| line > 0)
     }

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use varek_policy::{Confined, Layers, Settings};
+use varek_policy::{Confined, Layers, Role, Rule, Settings};
 
 use super::Retention;
+use crate::DecisionRecord;
 use crate::redact::{redact, redact_argv};
 
 #[derive(Clone, Debug)]
@@ -126,9 +127,20 @@ impl Policy {
         }
     }
 
+    /// The rule of the run's own policy that an allowed record's certificate names.
+    pub(crate) fn allowing(&self, record: &DecisionRecord) -> Option<&Rule> {
+        let own = self.layers_of(record.subject, true)?.0.iter().find(|layer| layer.role == Role::Policy)?;
+        own.rules.get(usize::try_from(record.cert_rule?).ok()?)
+    }
+
+    /// A confined sub-agent's name, by its number.
+    pub fn name_of(&self, subject: u32) -> Option<&str> {
+        Some(&self.confined.get(subject.checked_sub(1)? as usize)?.name)
+    }
+
     /// Everything but the rules, which are too many to pass through a [`Value`].
     pub(super) fn fields(&self) -> Value {
-        let own = self.deciding(false).0.iter().filter(|layer| layer.role == varek_policy::Role::Policy);
+        let own = self.deciding(false).0.iter().filter(|layer| layer.role == Role::Policy);
         json!({
             "policy_path": self.path,
             "policy_rules": own.map(|layer| layer.rules.len()).sum::<usize>(),

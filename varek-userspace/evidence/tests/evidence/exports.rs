@@ -9,13 +9,13 @@ use varek_evidence::*;
 
 use crate::fixture::*;
 
-fn ocsf(stream: &Path, options: &AuditOptions, follow: Follow) -> Vec<Value> {
+pub fn ocsf(stream: &Path, options: &AuditOptions, follow: Follow) -> Vec<Value> {
     let mut text = Vec::new();
     export_ocsf(stream, options, None, follow, &mut text).unwrap();
     String::from_utf8(text).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-fn bom(host: &Host, stream: &Path, options: &AuditOptions) -> Option<String> {
+pub fn bom(host: &Host, stream: &Path, options: &AuditOptions) -> Option<String> {
     export_cyclonedx(stream, options, None, Some(&host.key())).unwrap().1
 }
 
@@ -35,6 +35,7 @@ fn exports_validate_against_the_official_schemas() {
     odd.stream.policy_reloaded(policy(POLICY)).unwrap();
     odd.stream.event("revoked", Value::Null).unwrap();
     let mut streams = vec![(host.varied_run(), host.pinned()), (odd.finish(), host.pinned())];
+    streams.push((crate::traffic::busy_run(&host), host.pinned()));
     streams.extend(crate::upstream::sample().map(|(folder, options)| (folder.join("verdicts.log"), options)));
 
     let mut events = ocsf(&streams[0].0, &Host::new().pinned(), Follow::No);

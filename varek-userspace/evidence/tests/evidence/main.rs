@@ -5,5 +5,6 @@ mod fixture;
 mod forgery;
 mod redaction;
 mod tampering;
+mod traffic;
 mod upstream;
 mod writing;

@@ -9,7 +9,7 @@ use super::fold::Cover;
 use crate::links::{as_bytes, as_path};
 use crate::load::Site;
 use crate::load::lines::constant;
-use crate::{Error, Layer, PROFILES, Probe, Request};
+use crate::{Error, Layer, PROFILES, Probe, Proxy, Request};
 
 /// How many lines each kind of access may take before folders replace files.
 const MOST_WRITES: usize = 6;
@@ -41,6 +41,8 @@ pub struct Draft {
     exceptions: BTreeSet<String>,
     network: BTreeSet<String>,
     uses: BTreeSet<&'static str>,
+    /// The run's, if it had one.
+    pub proxy: Option<Proxy>,
 }
 
 impl Draft {
@@ -61,6 +63,7 @@ impl Draft {
             passing: BTreeSet::new(),
             exceptions: BTreeSet::new(),
             network: BTreeSet::new(),
+            proxy: None,
         })
     }
 
@@ -72,9 +75,9 @@ impl Draft {
             Probe::Lookup { path } => (&mut self.looked_up, path),
             Probe::Exec { path, .. } if action == Action::Map => (&mut self.mapped, path),
             Probe::Exec { path, .. } => (&mut self.launched, path),
-            Probe::Unix { .. } | Probe::Connect(_) | Probe::Listen(_) => {
-                return self.network.extend(probe.rule());
-            }
+            // Only a profile's API key had these inspected, and the profile brings its own rules.
+            Probe::Request(_) if self.proxy.as_ref().is_some_and(|proxy| !proxy.only.is_empty()) => return,
+            _ => return self.network.extend(probe.rule()),
         };
         let path = as_path(path);
         if path.starts_with(&self.site.cache) {
@@ -136,6 +139,7 @@ impl Draft {
             lines.extend(cover.folders.iter().filter_map(|path| self.line(folder, path, "/", clause)));
             lines.extend(cover.files.iter().filter_map(|path| self.line(file, path, "", clause)));
         }
+        lines.extend(self.proxy.iter().flat_map(Proxy::lines));
         lines.extend(self.network.iter().cloned());
         lines.join("\n") + "\n"
     }

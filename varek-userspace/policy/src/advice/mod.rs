@@ -8,7 +8,10 @@ use std::net::SocketAddr;
 pub use draft::Draft;
 use varek_common::{Action, flags};
 
-use crate::{Probe, quote};
+use crate::load::lines::constant;
+use crate::syntax::traffic::is_http_method;
+use crate::syntax::url::Url;
+use crate::{Probe, quote, server_url};
 
 impl Probe {
     /// What a recorded call asked. `None` if no rule can name its object, as with a pipe.
@@ -18,8 +21,11 @@ impl Probe {
         Some(match action {
             Action::Connect | Action::Send => match object.strip_prefix(b"unix:").unwrap_or(object) {
                 path @ [b'/', ..] => Self::Unix { path: path.to_vec() },
-                _ => Self::Connect(address()?),
+                _ => address().map(Self::Connect).or_else(|| Self::host(str::from_utf8(object).ok()?))?,
             },
+            Action::Proxy => Self::host(str::from_utf8(object).ok()?)?,
+            Action::Request => Self::Request(String::from_utf8(object.to_vec()).ok()?),
+            Action::Mcp => Self::Mcp(String::from_utf8(object.to_vec()).ok()?),
             Action::Bind => Self::Listen(address()?),
             Action::Exec | Action::Map => Self::Exec { path: absolute(object)?, argv: Vec::new() },
             _ if action.is_lookup() => Self::Lookup { path: absolute(object)? },
@@ -40,6 +46,33 @@ impl Probe {
             Self::Exec { path, .. } => format!("allow exec {}", quote(path)?),
             Self::Unix { path } => format!("allow host {}", quote(&[b"unix:", &path[..]].concat())?),
             Self::Connect(address) => format!("allow host {}", SocketAddr::new(address.ip(), address.port())),
+            Self::Host { .. } => format!("allow host {}", self.object()),
+            Self::Request(object) => {
+                // Records keep no query, so the rule admits any.
+                let (asked, query) =
+                    object.split_once('?').map_or((&**object, ""), |(asked, _)| (asked, "?**"));
+                let (method, url) = asked.split_once(' ').filter(|(method, _)| is_http_method(method))?;
+                format!(
+                    "allow request {method} {}",
+                    constant(Url::exact(url).ok()?.to_string().as_bytes(), query)?
+                )
+            }
+            Self::Mcp(object) => {
+                let [url, method, name] = Vec::from_iter(object.split('#'))[..] else { return None };
+                let is_plain = |text: &str| {
+                    !text.is_empty()
+                        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_./-".contains(&byte))
+                };
+                let url = quote(server_url(url).ok().filter(|_| is_plain(method))?.as_bytes())?;
+                let name = match name {
+                    "" => String::new(),
+                    _ if is_plain(name) && !name.eq_ignore_ascii_case("because") => name.into(),
+                    // Bare, a word with `=` is an option.
+                    _ => quote(name.as_bytes())
+                        .map(|word| if word.starts_with('"') { word } else { format!("\"{word}\"") })?,
+                };
+                format!("allow mcp {url} {method} {name}").trim_end().into()
+            }
             Self::Listen(address) => {
                 format!("allow listen {}", SocketAddr::new(address.ip(), address.port()))
             }

@@ -1,16 +1,22 @@
 //! A run's settings, held within a ceiling's.
 
-use crate::syntax::directive::{Chosen, limit_slots};
-use crate::{Lookups, Network, Record, Settings};
+use crate::syntax::Document;
+use crate::syntax::directive::limit_slots;
+use crate::{Lookups, Network, Proxy, Record, Settings};
 
-impl Chosen {
+impl Document {
     pub fn settings(&self) -> Settings {
+        let Self { chosen, declared, .. } = self;
         Settings {
-            record: self.record.unwrap_or_default(),
-            lookups: self.lookups.unwrap_or_default(),
-            network: self.network.unwrap_or_default(),
-            limits: self.limits,
-            ..Settings::default()
+            record: chosen.record.unwrap_or_default(),
+            lookups: chosen.lookups.unwrap_or_default(),
+            network: chosen.network.unwrap_or_default(),
+            limits: chosen.limits,
+            proxy: declared.proxy(),
+            credentials: declared.credentials.iter().map(|(credential, _)| credential.clone()).collect(),
+            mcp_resources: declared.resources.clone(),
+            subagents: declared.subagents.iter().map(|(subagent, _)| subagent.clone()).collect(),
+            require_plan: declared.require_plan,
         }
     }
 }
@@ -41,5 +47,32 @@ pub fn bound(run: &mut Settings, mut ceiling: Settings) -> Vec<String> {
         }
         *asked = Some(asked.map_or(most, |asked| asked.min(most)));
     }
+    run.require_plan |= ceiling.require_plan;
+    run.mcp_resources.splice(..0, ceiling.mcp_resources);
+    match (&mut run.proxy, ceiling.proxy) {
+        (Some(own), Some(ceiling)) => bound_proxy(own, ceiling, &mut overruled),
+        (own @ None, ceiling) => *own = ceiling,
+        (Some(_), None) => {}
+    }
     overruled
+}
+
+/// Whatever the ceiling sends through the proxy, or has inspected, stays so.
+fn bound_proxy(own: &mut Proxy, ceiling: Proxy, overruled: &mut Vec<String>) {
+    if ceiling.inspect {
+        if !own.inspect || !own.only.is_empty() {
+            own.passthrough =
+                ceiling.passthrough.iter().filter(|name| !own.only.contains(name)).cloned().collect();
+        }
+        let inspected = own.passthrough.extract_if(.., |name| !ceiling.passthrough.contains(name));
+        overruled.extend(inspected.map(|name| format!("proxy passthrough host {name}")));
+        (own.inspect, own.only) = (true, Vec::new());
+    }
+    if ceiling.upstream.is_some() && own.upstream.is_some() && own.upstream != ceiling.upstream {
+        overruled.push("proxy upstream".into());
+    }
+    own.upstream = ceiling.upstream.or(own.upstream.take());
+    own.ports.extend(ceiling.ports);
+    own.ports.sort_unstable();
+    own.ports.dedup();
 }

@@ -1,6 +1,6 @@
 //! What a layer's rules imply on this host: their spellings through links, and lookups on the way to them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use super::trust::Trust;
 use crate::links::{Resolver, Walk, as_path, parent};
 use crate::load::Site;
 use crate::syntax::clause::LOOKUP;
-use crate::{Kind, Origin, Pattern, Rule, Token, Verb, printable, quote};
+use crate::{Kind, Options, Origin, Pattern, Rule, Token, Verb, printable, quote};
 
 const PRIVATE_FOLDERS: [&[u8]; 2] = [b"/tmp/", b"/dev/shm/"];
 
@@ -33,9 +33,9 @@ pub fn derive(
     let spellings: Vec<_> = rules.iter().map(|rule| spellings(rule, resolver)).collect();
     let mut trust = Trust::new(site, agent_is_root, writable(rules, &spellings));
     let mut derived = Derived::default();
-    let mut ancestors = Ancestors::default();
-    let mut programs = Vec::new();
+    let mut subjects = BTreeMap::<Option<String>, Ancestors>::new();
     for (rule, spellings) in rules.iter_mut().zip(spellings) {
+        let ancestors = subjects.entry(rule.options.subject.clone()).or_default();
         for Spelling { pattern, walk } in spellings {
             if rule.verb == Verb::Allow {
                 if let Some(link) = walk.links.iter().find(|link| !trust.holds(link)) {
@@ -56,16 +56,21 @@ pub fn derive(
                 ancestors.add(parent(start));
             }
             if rule.kind != Kind::Path {
-                programs
+                ancestors
+                    .programs
                     .push(lookup_rule(rule.patterns.clone(), format!("lookups for `{}`", rule.origin.text)));
             }
         }
     }
     if let Some(path) = also_reached {
+        let ancestors = subjects.entry(None).or_default();
         resolver.walk(path).links.iter().for_each(|link| ancestors.add(link));
     }
-    rules.extend(programs);
-    rules.extend(ancestors.rules);
+    for (subject, lookups) in subjects {
+        let options = Options { subject, ..Options::default() };
+        let lookups = lookups.programs.into_iter().chain(lookups.rules);
+        rules.extend(lookups.map(|rule| Rule { options: options.clone(), ..rule }));
+    }
     derived
 }
 
@@ -143,8 +148,10 @@ pub fn is_private(path: &[u8]) -> bool {
     PRIVATE_FOLDERS.iter().any(|folder| path.starts_with(folder))
 }
 
+/// The lookups that one subject needs.
 #[derive(Default)]
 struct Ancestors {
+    programs: Vec<Rule>,
     seen: FxHashSet<Vec<u8>>,
     rules: Vec<Rule>,
 }

@@ -4,21 +4,24 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use super::Request;
-use crate::Error;
 use crate::error::shown;
 use crate::links::{Resolver, as_bytes, as_path};
 use crate::load::Site;
 use crate::load::lines::Lines;
 use crate::places::{self, absolute};
+use crate::{Error, Settings, Store};
 
 const OWN: &str = "because \"VAREK's own keys, streams and state are closed to every agent\"";
 const IN_FORCE: &str = "because \"the policy in force is closed to its agent\"";
+const SECRET: &str = "because \"it holds a credential, of which the agent gets a placeholder\"";
+const SERVER: &str = "write because \"an MCP server's file and folder cannot be changed\"";
 
 /// The rules for this host's places and this run's files, which go before the embedded ones.
 pub fn lines(
     request: &Request,
     site: &Site,
     policies: &[PathBuf],
+    settings: &Settings,
     resolver: &mut Resolver,
 ) -> Result<Lines, Error> {
     let own = &request.places;
@@ -57,6 +60,24 @@ pub fn lines(
         if let Some(file) = if is_descriptor { real.as_ref() } else { Some(file) } {
             keystone.claim(file, IN_FORCE)?;
         }
+    }
+    for credential in &settings.credentials {
+        if let Store::File(file) = &credential.store {
+            keystone.claim(file, SECRET)?;
+        }
+    }
+    for server in settings.subagents.iter().filter_map(|subagent| subagent.server.as_ref()) {
+        let walk = keystone.resolver.walk(as_bytes(&server.path));
+        for link in &walk.links {
+            keystone.lines.add("deny path exact", as_path(link), "", SERVER);
+        }
+        // An interpreter takes modules from beside a script.
+        keystone.lines.add(
+            "deny path glob",
+            as_path(&walk.end).parent().unwrap_or(Path::new("/")),
+            "/*",
+            SERVER,
+        );
     }
     Ok(keystone.lines)
 }

@@ -2,7 +2,9 @@
 
 mod bounds;
 mod derive;
+mod egress;
 mod keystone;
+mod subjects;
 mod trust;
 
 use std::ffi::OsString;
@@ -18,7 +20,9 @@ use crate::lint::{self, Severity};
 use crate::load::{Loader, Site, Source, builtin, command};
 use crate::places::{SYSTEM_CONFIG_DIR, absolute};
 use crate::syntax::{Document, Import};
-use crate::{Confined, Error, Expectation, Layer, Layers, Places, Role, Rule, Settings, Verb};
+use crate::{
+    Confined, Credential, Error, Expectation, Layer, Layers, Places, Proxy, Role, Rule, Settings, Verb,
+};
 
 /// The cache of a user without a home. It is in the run's own `/tmp`, so it is not kept.
 const PASSING_CACHE: &str = "/tmp/.cache";
@@ -46,6 +50,10 @@ pub struct Request {
     pub places: Places,
     /// Further files for the keystone: this run's own stream, anchor and key.
     pub protect: Vec<PathBuf>,
+    /// The caller's variables that are set, by name. A profile's API keys among them become credentials.
+    pub variables: Vec<OsString>,
+    /// Those that `--env` names. A key among them is meant to reach the agent as it is.
+    pub given_variables: Vec<OsString>,
 }
 
 #[derive(Clone, Debug)]
@@ -73,6 +81,7 @@ pub struct Effective {
     pub folders: Vec<PathBuf>,
     /// What the user should hear before the run, a line each, safe to print.
     pub notices: Vec<String>,
+    resolving: egress::Resolving,
 }
 
 impl Effective {
@@ -92,7 +101,8 @@ impl Effective {
     pub fn hold(&mut self, mut rules: impl FnMut(Option<&str>, &Layers) -> Vec<Rule>) {
         let confined = self.confined.iter_mut().map(|subject| (Some(&*subject.name), &mut subject.layers));
         for (name, layers) in [(None, &mut self.enforced)].into_iter().chain(confined) {
-            let rules = rules(name, layers);
+            // In front, since a plan's layer may end by denying everything.
+            let rules = [self.resolving.views.clone(), rules(name, layers)].concat();
             Arc::make_mut(layers).0.push(Layer { role: Role::Plan, rules });
         }
     }
@@ -108,18 +118,21 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
 
     let mut loader = Loader::new(&site);
     let (mut policy, path, sha256) = read_policy(request, &mut loader)?;
+    policy.check_coherence()?;
     let mut notices = surprises(&policy.rules);
+    subjects::check_policy(request, &site, &policy, &mut notices)?;
+    let mut settings = egress::hide_keys(request, &mut loader, &mut policy)?;
     let mut derived = derive(&mut policy.rules);
     notices.append(&mut derived.notices);
-    let mut settings = policy.chosen.settings();
-    let (mut files, mut expectations) = (loader.files, policy.expectations);
+    let (mut files, mut expectations) = (loader.files, std::mem::take(&mut policy.expectations));
 
     let mut layers = Vec::new();
     for file in ceilings(request)? {
         let (mut loader, mut ceiling) = (Loader::new(&site), Document::default());
         loader.read(&Source::File(file.clone()), Import::File, &mut ceiling)?;
+        subjects::check_ceiling(&ceiling)?;
         notices.extend(derive(&mut ceiling.rules).notices);
-        let overruled = bounds::bound(&mut settings, ceiling.chosen.settings());
+        let overruled = bounds::bound(&mut settings, ceiling.settings());
         notices
             .extend(overruled.iter().map(|line| format!("the ceiling {} overrules `{line}`", shown(&file))));
         // A ceiling promises only that things are refused; what is allowed is up to each policy beneath it.
@@ -129,19 +142,31 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
         layers.push(Layer { role: Role::Ceiling, rules: ceiling.rules });
     }
 
+    let inspects_all =
+        |proxy: Option<&Proxy>| proxy.is_some_and(|proxy| proxy.inspect && proxy.only.is_empty());
+    if inspects_all(settings.proxy.as_ref()) && !inspects_all(policy.declared.proxy().as_ref()) {
+        egress::allow_all_requests(&site, &mut policy)?;
+    }
+
     let mut keystone = Document::default();
-    let mut lines = keystone::lines(request, &site, &files, &mut resolver)?;
+    let mut lines = keystone::lines(request, &site, &files, &settings, &mut resolver)?;
     lines.text += builtin::text("keystone").unwrap_or_default();
     Loader::new(&site).read_lines("keystone", lines, &mut keystone)?;
     layers.insert(0, Layer { role: Role::Keystone, rules: keystone.rules });
 
     layers.push(Layer { role: Role::Policy, rules: policy.rules });
-    let real = Arc::new(Layers(layers));
+    let (real, confined) = subjects::divide(layers, &settings);
     let lenient = request.dry_run.then(|| outer_bounds(request, &real).map(Arc::new)).transpose()?;
 
     for path in expectations.iter_mut().filter_map(|expectation| expectation.probe.path_mut()) {
         *path = resolver.walk(path).end;
     }
+    for Expectation { probe, .. } in &mut expectations {
+        *probe = probe.as_decided(&settings, &real);
+    }
+    let hidden = settings.credentials.iter().flat_map(Credential::variables).map(OsString::from);
+    let hidden: Vec<_> = hidden.collect();
+    loader.needs.keep_env.retain(|name| !hidden.contains(name));
     let mut folders = loader.needs.folders;
     folders.retain(|folder| !folder.starts_with(PASSING_CACHE));
     derived.host_tmp.extend(folders.iter().chain([&site.workspace]).cloned());
@@ -149,10 +174,10 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
         let more = notices.split_off(MAX_NOTICES).len();
         notices.push(format!("and {more} more notices"));
     }
-    Ok(Effective {
+    let mut effective = Effective {
         shadow: lenient.is_some().then(|| real.clone()),
         enforced: lenient.unwrap_or(real),
-        confined: Vec::new(),
+        confined,
         settings,
         expectations,
         path,
@@ -163,7 +188,16 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
         host_tmp: outermost(derived.host_tmp),
         folders,
         notices,
-    })
+        resolving: egress::Resolving::default(),
+    };
+    if effective.needs_egress() {
+        effective.resolving = egress::Resolving::new(request, &site, &effective.settings)?;
+        let confined = effective.confined.iter_mut().map(|subject| &mut subject.layers);
+        for layers in confined.chain(&mut effective.shadow).chain([&mut effective.enforced]) {
+            Arc::make_mut(layers).0.iter_mut().for_each(|layer| effective.resolving.extend(layer));
+        }
+    }
+    Ok(effective)
 }
 
 /// The layers with their policy replaced by one that refuses only credentials: what a dry run enforces, and what no

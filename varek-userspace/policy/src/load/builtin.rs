@@ -14,7 +14,7 @@ pub const PROFILES: Embedded = embed!("profiles/", ".profile.txt": "claude" "cod
 
 const WHOLES: Embedded = embed!("", ".policy": "baseline" "dry-run" "everything" "keystone");
 const PARTS: Embedded = embed!(
-    "baseline/", ".policy": "caches" "credential-stores" "not-secrets" "run-later" "secret-files" "system" "toolchains"
+    "baseline/", ".policy": "authority" "caches" "credential-stores" "not-secrets" "resolver" "run-later" "secret-files" "system" "toolchains"
 );
 
 pub(crate) fn all() -> impl Iterator<Item = (&'static str, &'static str)> {

@@ -16,6 +16,7 @@ enum Header {
     Programs,
     Env,
     State,
+    Key,
 }
 
 const HEADERS: &[(&str, Header)] = &[
@@ -25,6 +26,7 @@ const HEADERS: &[(&str, Header)] = &[
     ("programs", Header::Programs),
     ("env", Header::Env),
     ("state", Header::State),
+    ("key", Header::Key),
 ];
 
 #[derive(Default)]
@@ -42,6 +44,16 @@ pub(crate) struct Needs {
     pub keep_env: Vec<OsString>,
     pub set_env: Vec<(OsString, OsString)>,
     pub folders: Vec<PathBuf>,
+    pub keys: Vec<Key>,
+}
+
+/// `#@ key VARIABLE HOST HEADER[:SCHEME] [VARIABLE...]`: an API key, and where its agent sends it.
+pub(crate) struct Key {
+    pub variable: String,
+    pub host: String,
+    pub header: String,
+    /// With any of these set, the agent sends the key elsewhere.
+    pub unless: Vec<String>,
 }
 
 impl Headers {
@@ -70,6 +82,18 @@ impl Headers {
             }
             Header::Programs => self.programs.extend(words()?.map(|word| OsString::from_vec(word.bytes))),
             Header::Env => words()?.try_for_each(|word| self.needs.add_variable(word))?,
+            Header::Key => {
+                let mut words = Words::new(line, variables)?;
+                words.next();
+                let mut next = |what| words.need(what).map(|word| word.text());
+                let (variable, host, header) = (next("a variable")?, next("a host")?, next("a header")?);
+                self.needs.keys.push(Key {
+                    variable,
+                    host,
+                    header,
+                    unless: words.map(|word| word.text()).collect(),
+                });
+            }
             Header::State => words()?.try_for_each(|word| self.needs.add_folder(word))?,
         }
         Ok(())
@@ -100,6 +124,7 @@ impl Needs {
         self.keep_env.extend(more.keep_env);
         self.set_env.extend(more.set_env);
         self.folders.extend(more.folders);
+        self.keys.extend(more.keys);
     }
 }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{HostName, Kind, Layers, Role, Rule, Settings, Verb};
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proxy {
     /// `proxy inspect`, as against `proxy on`. Ask [`Proxy::inspects`] about a name.
     pub inspect: bool,
@@ -23,6 +23,16 @@ pub struct Proxy {
 }
 
 impl Proxy {
+    /// The lines that ask for it, safe to print. What a profile has inspected needs none.
+    pub fn lines(&self) -> Vec<String> {
+        let ports = Vec::from_iter(self.ports.iter().map(u16::to_string)).join(" ");
+        let mode = if self.inspect && self.only.is_empty() { "inspect" } else { "on" };
+        let upstream = self.upstream.iter().map(|(host, port)| format!("upstream http://{host}:{port}"));
+        let passed = self.passthrough.iter().map(|name| format!("passthrough host {name}"));
+        let lines = [mode.into(), format!("ports {ports}")].into_iter().chain(upstream).chain(passed);
+        lines.map(|line| format!("proxy {}", crate::printable(line.as_bytes()))).collect()
+    }
+
     /// Whether requests to this name are read and decided, and not only the connection.
     pub fn inspects(&self, name: &str) -> bool {
         let lists = |names: &[String]| names.iter().any(|listed| listed == name);
@@ -83,8 +93,9 @@ pub fn request_object(method: &str, scheme: &str, host: &str, port: u16, target:
 }
 
 /// What [`crate::Question::Mcp`] takes. `url` is a rule's [`crate::Options::url`]; a call without a name has "".
+/// A `#` within a part is escaped, or a name could pass for the end of its method.
 pub fn mcp_object(url: &str, method: &str, name: &str) -> String {
-    format!("{url}#{method}#{name}")
+    format!("{url}#{}#{}", method.replace('#', "%23"), name.replace('#', "%23"))
 }
 
 /// Whether only a numeric rule can reach the address: this host, link-local, multicast and metadata services.

@@ -47,6 +47,9 @@ pub struct CredentialUse {
     pub header: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scheme: Option<String>,
+    /// A request whose header does not hold the placeholder goes on as it is, and is not refused.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub optional: bool,
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

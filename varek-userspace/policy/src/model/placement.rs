@@ -22,6 +22,9 @@ pub struct Placement {
     pub binds: bool,
     /// `sendmsg`, `sendmmsg`, and `sendto` with an address.
     pub sends: bool,
+    /// Signals, and the other calls that aim at a process. Only confined sub-agents need these kept apart.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub signals: bool,
 }
 
 /// The flag words with `word & mask == value`.

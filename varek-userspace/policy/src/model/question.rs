@@ -46,7 +46,7 @@ pub enum Question<'a> {
         name: &'a str,
         port: u16,
     },
-    /// A [`crate::request_object`]. An allow without a `?` does not hold for a request with a query. A layer other
+    /// A [`crate::request_object`]. If it has a query, only patterns that spell a `?` count. A layer other
     /// than the policy passes it if it has no request rule, and if it is a ceiling, no MCP rule either. A plan must
     /// also allow the credential of the policy's deciding rule.
     Request {

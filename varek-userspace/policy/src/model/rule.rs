@@ -65,13 +65,6 @@ impl Rule {
         let (flags, options) = (FlagTest::default(), Options::default());
         Self { verb, kind, patterns, flags, argv: Vec::new(), origin, options }
     }
-
-    /// Whether a request rule can hold for a request with a query: a deny, or an allow with a `?` or of everything.
-    pub fn covers_queries(&self) -> bool {
-        let asks = |token: &Token| matches!(token, Token::Literal(bytes) if bytes.contains(&b'?'));
-        self.verb == Verb::Deny
-            || self.patterns.iter().any(|pattern| pattern.0 == [Token::Any] || pattern.0.iter().any(asks))
-    }
 }
 
 /// Where a rule was written, for messages and records.

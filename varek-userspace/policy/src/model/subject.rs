@@ -20,7 +20,7 @@ pub struct SubAgent {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct McpServer {
     pub path: PathBuf,
-    /// In lowercase hex. It is checked at load, and the keystone keeps the file from being written.
+    /// In lowercase hex. It is checked at each launch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
 }

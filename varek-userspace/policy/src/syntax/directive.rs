@@ -22,11 +22,14 @@ pub(crate) const LOOKUPS: &[(&str, Lookups)] =
     &[("decide", Lookups::Decide), ("strict", Lookups::Strict), ("pass", Lookups::Pass)];
 pub(crate) const NETWORK: &[(&str, Network)] = &[("private", Network::Private), ("shared", Network::Shared)];
 
-pub(crate) fn require(words: &mut Words) -> Result<(), Fault> {
-    if let Some(word) = words.peek().filter(|word| word.is("plan") || word.is("on-behalf-of")) {
+pub(crate) fn require(words: &mut Words, plan: &mut bool) -> Result<(), Fault> {
+    if let Some(word) = words.peek().filter(|word| word.is("on-behalf-of")) {
         return Err(unsupported(word, &format!("require {}", word.text())));
     }
-    words.choose("requirement", &[("warden", ())])?;
+    if words.choose("requirement", &[("warden", false), ("plan", true)])? {
+        *plan = true;
+        return Ok(());
+    }
     let word = words.need("a level such as 1.35")?;
     let text = word.text();
     let number =

@@ -6,17 +6,20 @@ use std::ops::RangeInclusive;
 use varek_common::address::{Endpoint, hex_digit};
 
 use super::pattern::any_byte;
-use crate::{Kind, Pattern, Token};
+use crate::{HostName, Kind, Pattern, Token};
 
 const ADDRESS_DIGITS: u32 = 32;
 const PORT_DIGITS: u32 = 4;
+/// A wildcard's budgets.
+const DEFAULT_NAMES: u32 = 256;
+const DEFAULT_RATE: u32 = 30;
 
 type Ports = Option<RangeInclusive<u32>>;
 
 pub(crate) struct Host {
     pub kind: Kind,
     pub patterns: Vec<Pattern>,
-    pub is_wildcard: bool,
+    pub name: Option<HostName>,
 }
 
 /// `numeric` is the kind that an address gets. The error is a whole reason, with its fix.
@@ -29,7 +32,7 @@ pub(crate) fn parse(text: &str, numeric: Kind) -> Result<Host, String> {
         host.split_once('/').map_or((&*host, None), |(address, length)| (address, Some(length)));
     if let Ok(address) = address.parse() {
         let patterns = block(address, length, ports, numeric)?;
-        return Ok(Host { kind: numeric, patterns, is_wildcard: false });
+        return Ok(Host { kind: numeric, patterns, name: None });
     }
     let last_label = address.rsplit('.').next().unwrap_or_default();
     let looks_numeric = !last_label.is_empty() && last_label.bytes().all(|byte| byte.is_ascii_digit());
@@ -122,31 +125,50 @@ fn numbers(start: &Pattern, range: RangeInclusive<u32>, radix: u32, digits: u32)
     patterns
 }
 
-fn name(host: &str, ports: Ports) -> Result<Host, String> {
-    let suffix = host.strip_prefix("*.");
-    let labels = suffix.unwrap_or(host);
+pub(crate) fn check_name(name: &str) -> Result<(), String> {
     let is_label = |label: &str| {
         (1..=63).contains(&label.len())
             && !label.starts_with('-')
             && !label.ends_with('-')
             && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-')
     };
+    if name.len() > 253 || !name.split('.').all(is_label) {
+        Err(format!(
+            "`{name}` is not a host name; use ASCII letters, digits and inner hyphens, with no final dot"
+        ))
+    } else if name.rsplit('.').take(1).all(|last| last.bytes().all(|byte| byte.is_ascii_digit())) {
+        Err(format!("`{name}` looks like an address, and a host name is needed here"))
+    } else {
+        Ok(())
+    }
+}
+
+/// The pattern of a name or a wildcard, up to its port.
+pub(super) fn name_start(host: &str) -> Result<Pattern, String> {
     if host == "*" {
         return Err("`*` is not a host; for every IPv4 address write 0.0.0.0/0".into());
     }
-    if labels.len() > 253 || !labels.split('.').all(is_label) {
-        return Err(format!(
-            "`{host}` is not a host name; use ASCII letters, digits and inner hyphens, with no final dot"
-        ));
-    }
+    let suffix = host.strip_prefix("*.");
     let mut start = Pattern::default();
-    if suffix.is_some() {
-        if !labels.contains('.') {
+    if let Some(suffix) = suffix {
+        if !suffix.contains('.') {
             return Err("a wildcard needs two labels after it, as in `*.example.com`".into());
         }
         start.0.extend([any_byte(), Token::Name, Token::Literal(b".".to_vec())]);
     }
+    let labels = suffix.unwrap_or(host);
     start.push_literal(format!("{labels}:").as_bytes());
+    check_name(labels).map(|()| start)
+}
+
+fn name(host: &str, ports: Ports) -> Result<Host, String> {
+    let start = name_start(host)?;
+    let name = match host.strip_prefix("*.") {
+        Some(suffix) => {
+            HostName::Wildcard { suffix: suffix.into(), names: DEFAULT_NAMES, rate: DEFAULT_RATE }
+        }
+        None => HostName::Exact(host.into()),
+    };
     let patterns = match ports.map(RangeInclusive::into_inner) {
         None => vec![Pattern([start.0, vec![Token::Name]].concat())],
         Some((low, high)) => (1..=5)
@@ -156,5 +178,5 @@ fn name(host: &str, ports: Ports) -> Result<Host, String> {
             })
             .collect(),
     };
-    Ok(Host { kind: Kind::Name, patterns, is_wildcard: suffix.is_some() })
+    Ok(Host { kind: Kind::Name, patterns, name: Some(name) })
 }

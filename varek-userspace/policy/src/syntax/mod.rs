@@ -1,11 +1,18 @@
 //! Policy text to rules, settings and expectations.
 
 pub(crate) mod clause;
+mod coherence;
+mod declare;
 pub(crate) mod directive;
-mod host;
+pub(crate) mod host;
 pub(crate) mod lexer;
+mod options;
 mod pattern;
 mod rule;
+pub(crate) mod server;
+mod tenants;
+pub(crate) mod traffic;
+pub(crate) mod url;
 
 use std::sync::Arc;
 
@@ -23,13 +30,16 @@ pub const MAX_RULES: usize = 200_000;
 const MAX_PATTERN_BYTES: usize = 128 << 20;
 
 const VERBS: &[(&str, Verb)] = &[("allow", Verb::Allow), ("deny", Verb::Deny)];
-const UNSUPPORTED: &[&str] = &["ask", "proxy", "mcp", "credential", "trust", "step_up", "defer"];
+const UNSUPPORTED: &[&str] = &["ask", "step_up", "defer"];
 
 /// The rules of a text, one for each rule line and in their order. The file system is not consulted, so there are
 /// no variables, includes or derived rules.
 pub fn parse_layer(role: Role, name: &str, text: &[u8]) -> Result<Layer, Error> {
     let mut document = Document::default();
     document.read(name, text, &[], &mut NoImports)?;
+    if role != Role::Plan {
+        document.check_coherence()?;
+    }
     Ok(Layer { role, rules: document.rules })
 }
 
@@ -39,6 +49,7 @@ pub(crate) struct Document {
     pub rules: Vec<Rule>,
     pub expectations: Vec<Expectation>,
     pub chosen: directive::Chosen,
+    pub declared: declare::Declared,
     text_bytes: usize,
     pattern_bytes: usize,
 }
@@ -73,6 +84,10 @@ enum Statement {
     Record,
     Lookups,
     Network,
+    Proxy,
+    Credential,
+    Trust,
+    McpServer,
 }
 
 const STATEMENTS: &[(&str, Statement)] = &[
@@ -86,6 +101,10 @@ const STATEMENTS: &[(&str, Statement)] = &[
     ("record", Statement::Record),
     ("lookups", Statement::Lookups),
     ("network", Statement::Network),
+    ("proxy", Statement::Proxy),
+    ("credential", Statement::Credential),
+    ("trust", Statement::Trust),
+    ("mcp", Statement::McpServer),
 ];
 
 impl Document {
@@ -126,16 +145,20 @@ impl Document {
             return Err(unsupported(word, &word.text()));
         }
         let mut import = None;
-        let chosen = &mut self.chosen;
+        let (chosen, declared) = (&mut self.chosen, &mut self.declared);
         match words.choose("statement", STATEMENTS)? {
             Statement::Rule(verb) => {
-                let rule = rule::parse(verb, words, origin)?;
+                let rule = rule::parse(verb, words, origin, declared)?;
                 self.pattern_bytes += weight(&rule);
                 self.rules.push(rule);
             }
+            Statement::McpServer => self.rules.push(server::parse(words, origin, declared)?),
+            Statement::Proxy => declared.proxy_line(words, origin)?,
+            Statement::Credential => declared.credential(words, origin)?,
+            Statement::Trust => declared.trust(words)?,
             Statement::Import(kind) => import = Some((kind, words.need("a name")?)),
             Statement::Expect => self.expectations.push(expectation(words, origin)?),
-            Statement::Require => directive::require(words)?,
+            Statement::Require => directive::require(words, &mut declared.require_plan)?,
             Statement::Limit => directive::limit(words, &mut chosen.limits)?,
             Statement::Record => _ = chosen.record.get_or_insert(words.choose("setting", directive::RECORD)?),
             Statement::Lookups => {
@@ -165,9 +188,6 @@ fn weight(rule: &Rule) -> usize {
 
 fn expectation(words: &mut Words, mut origin: Origin) -> Result<Expectation, Fault> {
     let verb = words.choose("verb", VERBS)?;
-    if let Some(word) = words.peek().filter(|word| word.is("request")) {
-        return Err(unsupported(word, "request"));
-    }
     let access = words.choose("kind of access", Access::NAMED)?;
     let target = words.need("a path or an address")?;
     let mut arguments = Vec::new();

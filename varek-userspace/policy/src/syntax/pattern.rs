@@ -55,6 +55,21 @@ impl Pattern {
         }
     }
 
+    pub(crate) fn append(&mut self, more: Self) {
+        for token in more.0 {
+            match token {
+                Token::Literal(bytes) => self.push_literal(&bytes),
+                wildcard => self.0.push(wildcard),
+            }
+        }
+    }
+
+    /// Whether this pattern of a request rule counts for a request with a query: it spells a `?`, or is everything.
+    pub fn covers_queries(&self) -> bool {
+        self.0 == [Token::Any]
+            || self.0.iter().any(|token| matches!(token, Token::Literal(bytes) if bytes.contains(&b'?')))
+    }
+
     /// Whether a match could start with `/`, as every resolved path does.
     pub(crate) fn can_be_absolute(&self) -> bool {
         match self.0.iter().find(|token| **token != Token::Name) {

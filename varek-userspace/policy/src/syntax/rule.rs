@@ -1,60 +1,74 @@
 //! A rule, after its verb.
 
+use super::declare::Declared;
 use super::lexer::{Word, Words};
-use super::pattern::{Matcher, Subject, glob};
-use super::{clause, host, unsupported};
+use super::options::{ACKNOWLEDGE, Given, is_wildcard};
+use super::pattern::Matcher;
+use super::{clause, host, tenants, traffic};
 use crate::error::Fault;
-use crate::{Kind, Origin, Pattern, Rule, Verb, quote};
+use crate::{HostName, Kind, Origin, Pattern, Rule, Token, Verb, quote};
 
-const MAX_ARGV_PATTERNS: usize = 16;
-const KINDS: &[(&str, Kind)] =
-    &[("path", Kind::Path), ("exec", Kind::Exec), ("host", Kind::Address), ("listen", Kind::Listen)];
-const ACKNOWLEDGE: &str = "acknowledge=dns-channel";
-const WILDCARD_BUDGETS: &[(&str, u32)] = &[("names=", 100_000), ("rate=", 10_000)];
+const KINDS: &[(&str, Kind)] = &[
+    ("path", Kind::Path),
+    ("exec", Kind::Exec),
+    ("host", Kind::Address),
+    ("listen", Kind::Listen),
+    ("request", Kind::Request),
+    ("mcp", Kind::Mcp),
+];
 
-pub(crate) fn parse(verb: Verb, words: &mut Words, origin: Origin) -> Result<Rule, Fault> {
-    if let Some(word) = words.peek().filter(|word| word.is("request") || word.is("mcp")) {
-        return Err(unsupported(word, &word.text()));
+pub(super) fn parse(
+    verb: Verb,
+    words: &mut Words,
+    origin: Origin,
+    declared: &mut Declared,
+) -> Result<Rule, Fault> {
+    let mut rule = Rule::new(verb, words.choose("kind of rule", KINDS)?, Vec::new(), origin);
+    if matches!(rule.kind, Kind::Request | Kind::Mcp) {
+        let server = traffic::parse(&mut rule, words)?;
+        let given = Given::read(&mut rule, words)?;
+        if let Some(server) = server {
+            rule.options.credential = given.credential(rule.kind, &server)?;
+            declared.servers.push((rule.origin.clone(), server));
+        }
+        return Ok(rule);
     }
-    let kind = words.choose("kind of rule", KINDS)?;
-    let mut rule = Rule::new(verb, kind, Vec::new(), origin);
+    let constant = read_constant(&mut rule, words)?;
+    let given = Given::read(&mut rule, words)?;
+    given.declare_subagent(&mut rule, declared)?;
+    if let (Verb::Allow, Some(HostName::Wildcard { suffix, .. })) = (verb, &rule.options.host) {
+        tenants::check(suffix).map_err(|reason| constant.fault(reason).fix("name the hosts one by one"))?;
+    }
+    if verb == Verb::Allow && is_wildcard(&rule) && !given.acknowledges() {
+        let fault = constant.fault("a wildcard lets the agent send data out in the names that it looks up");
+        return Err(fault.fix(format!("name the hosts one by one, or add `{ACKNOWLEDGE}`")));
+    }
+    Ok(rule)
+}
+
+/// Gives the rule its patterns, and a `host` rule its real kind.
+fn read_constant(rule: &mut Rule, words: &mut Words) -> Result<Word, Fault> {
     let (matcher, constant) = matcher_and_constant(words)?;
-    let mut is_wildcard = false;
-    match (kind, constant.after("unix:")) {
-        (Kind::Path, _) => {
-            rule.patterns.push(path_pattern(verb, matcher.unwrap_or(Matcher::Prefix), &constant)?)
-        }
-        (Kind::Exec, _) => {
-            rule.patterns.push(path_pattern(verb, matcher.unwrap_or(Matcher::Exact), &constant)?)
-        }
-        (Kind::Address, Some(path)) => {
-            rule.kind = Kind::Unix;
-            rule.patterns.push(path_pattern(verb, matcher.unwrap_or(Matcher::Exact), &path)?);
+    let path = |default, word| path_pattern(rule.verb, matcher.unwrap_or(default), word);
+    match (rule.kind, constant.after("unix:")) {
+        (Kind::Path, _) => rule.patterns = vec![path(Matcher::Prefix, &constant)?],
+        (Kind::Exec, _) => rule.patterns = vec![path(Matcher::Exact, &constant)?],
+        (Kind::Address, Some(socket)) => {
+            (rule.kind, rule.patterns) = (Kind::Unix, vec![path(Matcher::Exact, &socket)?]);
         }
         _ if matcher.is_some() => {
             let fault = constant.fault("a matcher applies only to paths, programs and `unix:` sockets");
             return Err(fault.fix("write a block like 10.0.0.0/8, or a wildcard like *.example.com"));
         }
-        _ => {
+        (Kind::Address, _) if constant.is("**") && rule.origin.is_built_in() => {
+            (rule.kind, rule.patterns) = (Kind::Name, vec![Pattern(vec![Token::Any])]);
+        }
+        (kind, _) => {
             let host = host::parse(&constant.text(), kind).map_err(|reason| constant.fault(reason))?;
-            (rule.kind, rule.patterns, is_wildcard) = (host.kind, host.patterns, host.is_wildcard);
+            (rule.kind, rule.patterns, rule.options.host) = (host.kind, host.patterns, host.name);
         }
     }
-
-    let needs_acknowledgement = is_wildcard && verb == Verb::Allow;
-    let mut seen = Vec::new();
-    while let Some(word) = words.next() {
-        let option = read_option(&mut rule, &word, words, needs_acknowledgement)?;
-        if option.is_some() && seen.contains(&option) {
-            return Err(word.fault("this option is given twice"));
-        }
-        seen.push(option);
-    }
-    if needs_acknowledgement && !seen.contains(&Some(ACKNOWLEDGE)) {
-        let fault = constant.fault("a wildcard lets the agent send data out in the names that it looks up");
-        return Err(fault.fix(format!("name the hosts one by one, or add `{ACKNOWLEDGE}`")));
-    }
-    Ok(rule)
+    Ok(constant)
 }
 
 fn matcher_and_constant(words: &mut Words) -> Result<(Option<Matcher>, Word), Fault> {
@@ -94,69 +108,4 @@ fn path_pattern(verb: Verb, matcher: Matcher, constant: &Word) -> Result<Pattern
         _ => format!("write `${{WORKSPACE}}/{text}`, or `glob /**/{text}` for that name in any folder"),
     };
     Err(constant.fault("this rule could never match, since paths are absolute").fix(fix))
-}
-
-/// Returns the option's name if it may be given only once.
-fn read_option(
-    rule: &mut Rule,
-    word: &Word,
-    words: &mut Words,
-    allows_wildcard: bool,
-) -> Result<Option<&'static str>, Fault> {
-    let only_on = |holds: bool, place: &str| {
-        holds.then_some(()).ok_or_else(|| word.fault(format!("`{}` belongs only on {place}", word.text())))
-    };
-    if let Some(test) = clause::parse(word)? {
-        only_on(rule.kind == Kind::Path, "a path rule")?;
-        let contradiction = || word.fault("this clause contradicts an earlier one").fix("write two rules");
-        rule.flags = clause::combine(rule.flags, test).ok_or_else(contradiction)?;
-        return Ok(None);
-    }
-    if word.is("because") {
-        rule.origin.because = Some(words.need("a reason in double quotes")?.text());
-        return Ok(Some("because"));
-    }
-    if word.is("argv") {
-        only_on(rule.kind == Kind::Exec, "an exec rule")?;
-        while rule.argv.is_empty() || words.peek().is_some_and(|next| !next.is("because")) {
-            let argument = words.need("a pattern for an argument")?;
-            refuse_subjects(&argument)?;
-            if argument.is("because") || rule.argv.len() == MAX_ARGV_PATTERNS {
-                return Err(argument.fault(format!("`argv` takes 1 to {MAX_ARGV_PATTERNS} patterns")));
-            }
-            rule.argv.push(glob(&argument, Subject::Argument)?);
-        }
-        return Ok(Some("argv"));
-    }
-    const WILDCARD: &str = "a rule that allows a wildcard host";
-    if word.is(ACKNOWLEDGE) {
-        return only_on(allows_wildcard, WILDCARD).map(|()| Some(ACKNOWLEDGE));
-    }
-    for &(name, most) in WILDCARD_BUDGETS {
-        if let Some(value) = word.after(name) {
-            only_on(allows_wildcard, WILDCARD)?;
-            let valid = host::decimal(&value.text(), most).filter(|&count| count > 0);
-            return valid
-                .map(|_| Some(name))
-                .ok_or_else(|| word.fault(format!("`{name}` takes 1 to {most}")));
-        }
-    }
-    refuse_subjects(word)?;
-    let mut choices = vec!["because"];
-    match rule.kind {
-        Kind::Path => {
-            choices.extend(clause::NAMED.iter().map(|&(name, _)| name).chain(["+O_FLAG", "-O_FLAG"]))
-        }
-        Kind::Exec => choices.push("argv"),
-        _ if allows_wildcard => choices.extend([ACKNOWLEDGE, "names=N", "rate=N"]),
-        _ => {}
-    }
-    let fault = word.unknown("option", &choices);
-    let fix = format!("{} (text with spaces needs double quotes)", fault.fix.as_deref().unwrap_or_default());
-    Err(fault.fix(fix))
-}
-
-fn refuse_subjects(word: &Word) -> Result<(), Fault> {
-    let form = ["for=", "subagent="].into_iter().find(|form| !word.quoted && word.after(form).is_some());
-    form.map_or(Ok(()), |form| Err(unsupported(word, form)))
 }

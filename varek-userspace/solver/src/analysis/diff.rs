@@ -6,9 +6,8 @@ use varek_common::flags;
 use varek_policy::{Kind, Layers, Probe, Question, Verdict};
 
 use super::arguments;
-use super::examples::{Example, address, examples};
+use super::examples::{Example, address, examples, requests};
 use crate::index::rules;
-use crate::residual::outcome;
 use crate::words::FlagClasses;
 use crate::{Solver, TooBig};
 
@@ -17,8 +16,6 @@ use crate::{Solver, TooBig};
 pub enum Widening {
     /// A call that `varek why` can be asked about.
     Call(Probe),
-    /// A connection by name, as `name:port`.
-    Name(Vec<u8>),
     /// A run's first command, which needs no allow but which a `deny exec` used to stop.
     FirstLaunch { path: Vec<u8>, argv: Vec<Vec<u8>> },
     /// An executable mapping that a `deny exec` used to stop.
@@ -26,13 +23,12 @@ pub enum Widening {
 }
 
 impl Widening {
-    /// The question that shows it. No call is decided by name.
-    pub fn question(&self) -> Option<Question<'_>> {
+    /// The question that shows it.
+    pub fn question(&self) -> Question<'_> {
         match self {
-            Self::Call(probe) => Some(probe.question()),
-            Self::Name(_) => None,
-            Self::FirstLaunch { path, argv } => Some(Question::Exec { path, argv, first: true }),
-            Self::Map { path } => Some(Question::Map { path }),
+            Self::Call(probe) => probe.question(),
+            Self::FirstLaunch { path, argv } => Question::Exec { path, argv, first: true },
+            Self::Map { path } => Question::Map { path },
         }
     }
 }
@@ -48,13 +44,15 @@ pub fn diff(old: &Layers, new: &Layers) -> Result<Option<Widening>, TooBig> {
         new: Solver::new(Arc::new(new.clone())),
     };
     // The plainest examples come first.
-    let searches: [fn(&Pair) -> Found; 7] = [
+    let searches: [fn(&Pair) -> Found; 9] = [
         Pair::open_or_lookup,
         |pair| pair.launch(false),
         |pair| pair.call(Kind::Unix, |path| Some(Probe::Unix { path: path.to_vec() })),
         |pair| pair.call(Kind::Address, |key| address(key).map(Probe::Connect)),
         |pair| pair.call(Kind::Listen, |key| address(key).map(Probe::Listen)),
-        Pair::name,
+        |pair| pair.call(Kind::Name, host),
+        Pair::request,
+        |pair| pair.call(Kind::Mcp, |object| Some(Probe::Mcp(String::from_utf8_lossy(object).into()))),
         |pair| pair.launch(true).transpose().or_else(|| pair.map().transpose()).transpose(),
     ];
     searches.iter().find_map(|search| search(&pair).transpose()).transpose()
@@ -115,13 +113,15 @@ impl Pair {
         Ok(denied.find(|path| self.widens(&Question::Map { path })).map(|path| Widening::Map { path }))
     }
 
-    fn name(&self) -> Found {
-        let allow =
-            |layers: &[u32]| !layers.is_empty() && layers.iter().all(|bits| bits & outcome::NAME != 0);
-        let widened = examples(&self.both, &[Kind::Name])?.0.into_iter().find(|example| {
-            let (old, new) = example.label.outcomes.split_at(self.old.layers().0.len());
-            allow(new) && !allow(old)
-        });
-        Ok(widened.map(|example| Widening::Name(example.text)))
+    fn request(&self) -> Found {
+        let texts =
+            requests(&self.both)?.into_iter().filter_map(|example| String::from_utf8(example.text).ok());
+        Ok(self.first(texts.map(Probe::Request)))
     }
+}
+
+fn host(text: &[u8]) -> Option<Probe> {
+    let (name, port) = str::from_utf8(text).ok()?.split_once(':')?;
+    // Only a rule for every port admits a number past the last one.
+    Some(Probe::Host { name: name.into(), port: port.parse().unwrap_or(u16::MAX) })
 }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use rustc_hash::FxHashSet;
 use varek_common::MAX_PATH;
 use varek_common::address::{Endpoint, KEY_LEN};
-use varek_policy::{Kind, Layers};
+use varek_policy::{Kind, Layers, Pattern};
 
 use crate::TooBig;
 use crate::explore::{Automaton, check_size, patterns};
@@ -27,6 +27,20 @@ pub fn examples(layers: &Layers, kinds: &[Kind]) -> Result<(Vec<Example>, Positi
     let mut positions = Positions::new();
     let start = positions.start(patterns(layers, kinds), Some(&classes));
     Ok((search(&positions, start, Shape::of(kinds[0]), layers)?, positions))
+}
+
+/// Requests without a query, then those with one, for which fewer patterns count.
+pub fn requests(layers: &Layers) -> Result<Vec<Example>, TooBig> {
+    let (mut found, _) = examples(layers, &[Kind::Request])?;
+    let mut asking = layers.clone();
+    for rule in asking.0.iter_mut().flat_map(|layer| &mut layer.rules) {
+        rule.patterns.retain(Pattern::covers_queries);
+    }
+    let mut positions = Positions::new();
+    let start =
+        positions.start(patterns(&asking, &[Kind::Request]), Some(&FlagClasses::new(rules(&asking))?));
+    found.extend(search(&positions, start, Shape::Query, &asking)?);
+    Ok(found)
 }
 
 pub fn search(
@@ -82,6 +96,11 @@ pub enum Shape {
     Key,
     /// `name:port`.
     Name,
+    /// `METHOD URL`, without a query and with one.
+    Request,
+    Query,
+    /// `URL#METHOD#NAME`.
+    Mcp,
     Argument,
 }
 
@@ -91,7 +110,10 @@ impl Shape {
             Kind::Path | Kind::Exec | Kind::Unix => Self::Path,
             Kind::Address => Self::Destination,
             Kind::Listen => Self::Key,
-            Kind::Name | Kind::Request | Kind::Mcp | Kind::Credential => Self::Name,
+            Kind::Name => Self::Name,
+            Kind::Request => Self::Request,
+            Kind::Mcp => Self::Mcp,
+            Kind::Credential => Self::Argument,
         }
     }
 
@@ -110,6 +132,9 @@ impl Shape {
             (Self::Destination | Self::Key, b'0' | b'f') => byte,
             (Self::Destination | Self::Key, b'1'..=b'9' | b'a'..=b'e') | (Self::Name, b'1'..=b'9') => b'1',
             (Self::Name, b'a'..=b'z') => b'a',
+            (Self::Request | Self::Query, b' ' | b'?') | (Self::Mcp, b'#') => byte,
+            (Self::Request | Self::Query, b'A'..=b'Z') => b'A',
+            (Self::Request | Self::Query, b'!'..=b'~') => b'a',
             _ => 0,
         }
     }
@@ -120,6 +145,8 @@ impl Shape {
             Self::Path => path::step(form, sort),
             Self::Destination | Self::Key => key::step(form, sort, self == Self::Destination),
             Self::Name => name::step(form, sort),
+            Self::Request | Self::Query => request::step(form, sort),
+            Self::Mcp => Some(form + u8::from(sort == b'#')).filter(|&marks| marks <= 2),
             Self::Argument => Some(0),
         }
     }
@@ -129,6 +156,9 @@ impl Shape {
             Self::Path => matches!(form, path::ROOT | path::NAME),
             Self::Destination | Self::Key => usize::from(form / key::STAGES) == KEY_LEN,
             Self::Name => form >= name::PORT,
+            Self::Request => form == request::URL,
+            Self::Query => form == request::QUERY,
+            Self::Mcp => form == 2,
             Self::Argument => true,
         }
     }
@@ -187,6 +217,23 @@ mod name {
             (LABEL, b'.') => Some(0),
             (LABEL, b':') => Some(COLON),
             (COLON, b'1') | (PORT..FIFTH_DIGIT, b'0' | b'1') => Some(form + 1),
+            _ => None,
+        }
+    }
+}
+
+mod request {
+    const METHOD: u8 = 1;
+    const SPACE: u8 = 2;
+    pub const URL: u8 = 3;
+    pub const QUERY: u8 = 4;
+
+    pub fn step(form: u8, sort: u8) -> Option<u8> {
+        match (form, sort) {
+            (0 | METHOD, b'A') => Some(METHOD),
+            (METHOD, b' ') => Some(SPACE),
+            (SPACE | URL, b'A' | b'a') => Some(URL),
+            (URL, b'?') | (QUERY, b'A' | b'a') => Some(QUERY),
             _ => None,
         }
     }

@@ -15,7 +15,7 @@ pub struct Unmet<'a> {
 pub fn check_expectations<'a>(solver: &Solver, expectations: &'a [Expectation]) -> Vec<Unmet<'a>> {
     expectations
         .iter()
-        .map(|expectation| Unmet { expectation, ruling: solver.decide(&expectation.question()) })
+        .map(|expectation| Unmet { expectation, ruling: solver.probe(&expectation.probe) })
         .filter(|tried| {
             (tried.ruling.verdict == Verdict::Satisfied) != (tried.expectation.verb == Verb::Allow)
         })

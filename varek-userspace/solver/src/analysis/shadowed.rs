@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use varek_policy::{Layer, Layers, Role, Rule, Verb};
+use varek_policy::{Kind, Layer, Layers, Role, Rule, Verb};
 
-use super::examples::{Shape, examples};
+use super::examples::{Shape, examples, requests};
 use crate::index::{Index, split_literal_start};
 use crate::residual::outcome;
 use crate::words::{tested_bits, words};
@@ -43,7 +43,8 @@ pub fn shadowed(layer: &Layer) -> Vec<Shadowed> {
             }
         }
     };
-    (0..).zip(&layer.rules).filter_map(shadow).collect()
+    // A rule without patterns is another subject's.
+    (0..).zip(&layer.rules).filter(|(_, rule)| !rule.patterns.is_empty()).filter_map(shadow).collect()
 }
 
 /// Spares most rules a search.
@@ -67,7 +68,9 @@ fn overlaps(earlier: &Rule, rule: &Rule) -> bool {
 fn escape<'a>(rule: &Rule, others: impl Iterator<Item = &'a Rule>) -> Result<Option<Vec<u8>>, TooBig> {
     let plain = |rule: &Rule, verb| Rule { verb, argv: Vec::new(), ..rule.clone() };
     let rules = others.map(|other| plain(other, Verb::Deny)).chain([plain(rule, Verb::Allow)]).collect();
-    let (examples, _) = examples(&Layers(vec![Layer { role: Role::Policy, rules }]), &[rule.kind])?;
+    let layers = Layers(vec![Layer { role: Role::Policy, rules }]);
+    let examples =
+        if rule.kind == Kind::Request { requests(&layers)? } else { examples(&layers, &[rule.kind])?.0 };
     let mut allowed = examples
         .into_iter()
         .filter(|example| example.label.outcomes[0] & !(outcome::HIDE | outcome::DENY_LAUNCH) != 0);

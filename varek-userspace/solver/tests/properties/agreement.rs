@@ -60,6 +60,7 @@ impl Engines {
             Question::SameBeneath { one, other } => {
                 self.state(&[one, b"/"].concat()) == self.state(&[other, b"/"].concat())
             }
+            _ => return None,
         })
     }
 

@@ -7,6 +7,7 @@ mod limits;
 mod naive;
 mod placement;
 mod random;
+mod traffic;
 mod z3;
 
 use std::sync::Arc;

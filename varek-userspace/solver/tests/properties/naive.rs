@@ -87,6 +87,7 @@ fn in_layer(layers: &Layers, layer: &Layer, question: Question) -> Verdict {
         Question::GainsNothing { .. } | Question::SameBeneath { .. } => {
             unreachable!("the table is their oracle")
         }
+        _ => unreachable!("`traffic` has their oracle"),
     };
     match rule.map(|rule| rule.verb) {
         Some(Verb::Allow) => Verdict::Satisfied,

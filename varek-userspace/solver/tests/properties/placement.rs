@@ -51,7 +51,7 @@ fn only_the_undecidable_is_routed_and_its_rule_is_named() {
 #[test]
 fn without_a_table_everything_decided_is_routed() {
     let layers = policy("allow path /w/");
-    let Placement { opens, changes, lookups, probes, launches, mappings, connects, binds, sends } =
+    let Placement { opens, changes, lookups, probes, launches, mappings, connects, binds, sends, .. } =
         place(&layers, &Settings::default(), None).placement;
     assert_eq!(opens, [FlagMatch { mask: 0, value: 0 }]);
     assert!(changes && lookups && !probes && launches && mappings && connects && binds && sends);

@@ -1,0 +1,98 @@
+//! What names, the proxy and API keys add to a run's layers.
+
+use std::ffi::OsString;
+
+use super::{Request, derive};
+use crate::links::Resolver;
+use crate::load::headers::Key;
+use crate::load::lines::Lines;
+use crate::load::{Loader, Site, Source};
+use crate::syntax::{Document, Import};
+use crate::{Error, Kind, Layer, Network, Proxy, Role, Rule, Settings};
+
+const HTTPS: u16 = 443;
+
+/// Turns each API key that a profile names, and that the caller has, into a credential for its provider alone.
+/// Returns the run's settings. Wherever a placeholder could fail to work, the agent keeps the key itself.
+pub fn hide_keys(request: &Request, loader: &mut Loader, policy: &mut Document) -> Result<Settings, Error> {
+    let mut proxy = policy.declared.proxy();
+    let inspected_all = proxy.as_ref().is_some_and(|proxy| proxy.inspect);
+    let is_given = |name: &String| request.given_variables.contains(&OsString::from(name));
+    let is_set = |name: &String| is_given(name) || request.variables.contains(&OsString::from(name));
+    let may_proxy = !request.dry_run && policy.chosen.network != Some(Network::Shared);
+    for Key { variable, host, header, unless } in std::mem::take(&mut loader.needs.keys) {
+        let (declared, name) = (&policy.declared, variable.to_ascii_lowercase());
+        let is_taken = declared.servers.iter().any(|(_, server)| server.covers(&host))
+            || declared
+                .credentials
+                .iter()
+                .any(|(known, _)| known.name == name || known.variables().contains(&variable));
+        let is_bypassed = proxy
+            .as_ref()
+            .is_some_and(|proxy| !proxy.ports.contains(&HTTPS) || proxy.passthrough.contains(&host));
+        if !may_proxy
+            || !is_set(&variable)
+            || is_given(&variable)
+            || unless.iter().any(is_set)
+            || is_taken
+            || is_bypassed
+        {
+            continue;
+        }
+        let mut text = format!("credential {name} from env:{variable}\n");
+        for target in ["/**", "/**?**"] {
+            text += &format!(
+                "allow request * https://{host}{target} credential={name} header={header} optional\n"
+            );
+        }
+        loader.read_lines("api-keys", Lines { text, ..Lines::default() }, policy)?;
+        let proxy = proxy.get_or_insert_with(|| Proxy { ports: vec![HTTPS], ..Proxy::default() });
+        proxy.inspect = true;
+        proxy.only.extend((!inspected_all).then_some(host));
+    }
+    Ok(Settings { proxy, ..policy.settings() })
+}
+
+/// For a policy that says nothing of requests, beneath a ceiling that has them inspected.
+pub fn allow_all_requests(site: &Site, policy: &mut Document) -> Result<(), Error> {
+    let subjects = policy.declared.subagents.iter().filter(|(subagent, _)| subagent.confined);
+    let mut text = String::new();
+    for subject in subjects.map(|(subagent, _)| format!("for={}", subagent.name)).chain([String::new()]) {
+        text += &format!("allow request ** {subject}\nallow mcp ** {subject}\n");
+    }
+    Loader::new(site).read_lines("uninspected", Lines { text, ..Lines::default() }, policy)
+}
+
+/// The rules of a run that uses the resolver.
+#[derive(Clone, Debug, Default)]
+pub struct Resolving {
+    /// They open the keystone.
+    no_dns: Vec<Rule>,
+    /// They end every other layer, so that the agent can read the files made for it unless a rule denies them.
+    pub views: Vec<Rule>,
+}
+
+impl Resolving {
+    pub fn new(request: &Request, site: &Site, settings: &Settings) -> Result<Self, Error> {
+        if settings.network == Network::Shared {
+            return Err(Error::Refused(
+                "host names and proxied ports need `network private`; remove `network shared`, or allow addresses".into(),
+            ));
+        }
+        let mut document = Document::default();
+        let inspects = settings.proxy.as_ref().is_some_and(|proxy| proxy.inspect);
+        for name in ["resolver"].into_iter().chain(inspects.then_some("authority")) {
+            Loader::new(site).read(&Source::BuiltIn(name), Import::File, &mut document)?;
+        }
+        derive::derive(&mut document.rules, site, request.uid == 0, None, &mut Resolver::default());
+        let (no_dns, views) = document.rules.into_iter().partition(|rule| rule.kind == Kind::Address);
+        Ok(Self { no_dns, views })
+    }
+
+    pub fn extend(&self, layer: &mut Layer) {
+        match layer.role {
+            Role::Keystone => drop(layer.rules.splice(..0, self.no_dns.iter().cloned())),
+            _ => layer.rules.extend_from_slice(&self.views),
+        }
+    }
+}
