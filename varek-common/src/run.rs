@@ -11,6 +11,11 @@ pub const WAKE_BYTES: u64 = 64 << 10;
 /// The depth of the cgroup that holds every run's. A run's own is one deeper.
 pub const RUNS_CGROUP_LEVEL: i32 = 1;
 
+/// How often one run may launch sub-agents. Each launch has a ticket of its own.
+pub const MAX_SUBAGENT_LAUNCHES: u32 = 1 << 14;
+/// The most sub-agents that a host's hooks can know at once.
+pub const SUBJECT_ENTRIES: usize = 1 << 16;
+
 /// The slot of the run in a cgroup. Hashed, because cgroup ids advance in even strides.
 #[inline(always)]
 pub const fn slot_of(cgroup: u64) -> u32 {
@@ -43,6 +48,8 @@ pub mod mode {
     /// The mediator decides every launch, and the hook wants its grant.
     pub const LAUNCH_BY_GRANT: u64 = 1 << 3;
     pub const REVOKED: u64 = 1 << 4;
+    /// The run's cgroup may hold others, each with a [`Subject`](super::Subject).
+    pub const SUBJECTS: u64 = 1 << 5;
 }
 
 /// One run under one table. A hook reads it once, so no call sees two policies; and no ticket is issued twice,
@@ -61,6 +68,16 @@ impl Ticket {
         self.0 >> 36
     }
 
+    /// The ticket of this run's sub-agent with that number. Those serials were skipped when the run's was issued.
+    pub const fn for_subagent(self, number: u32, table_slot: u32) -> Self {
+        Self::new(self.serial().wrapping_sub(number as u64), self.run_slot(), self.berth(), table_slot)
+    }
+
+    /// The number of the sub-agent that holds another of this run's tickets; 0 for this one.
+    pub const fn subagent_of(self, other: Self) -> u32 {
+        Self(self.serial().wrapping_sub(other.serial()) << 36).serial() as u32
+    }
+
     #[inline(always)]
     pub const fn run_slot(self) -> u32 {
         self.0 as u32 % RUN_SLOTS as u32
@@ -76,6 +93,17 @@ impl Ticket {
     pub const fn berth(self) -> u32 {
         (self.0 >> 24) as u32 % RUN_SLOTS as u32
     }
+}
+
+/// One launch of a sub-agent, found by the id of its cgroup.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Subject {
+    /// The id of the run's cgroup.
+    pub run: u64,
+    pub ticket: u64,
+    /// The confined launch that it belongs to, or 0 for the agent's side.
+    pub party: u64,
 }
 
 pub const MAX_MOUNTS: usize = 2048;

@@ -15,6 +15,7 @@ mod machine;
 mod maps;
 mod object;
 mod run;
+mod subjects;
 mod table;
 
 #[unsafe(link_section = "license")]

@@ -1,10 +1,12 @@
 //! The maps, and the values that the daemon fixes at load.
 
-use aya_ebpf::bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_RDONLY_PROG};
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, InodeStorage, LruHashMap, RingBuf};
+use aya_ebpf::bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_F_RDONLY_PROG};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, InodeStorage, LruHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use varek_common::kernel::{Field, Offsets, SHIFTING_HOOKS};
-use varek_common::run::{Estate, Grant, GrantKey, Host, LinkMark, RUN_SLOTS, Run, TABLE_SLOTS};
+use varek_common::run::{
+    Estate, Grant, GrantKey, Host, LinkMark, RUN_SLOTS, Run, SUBJECT_ENTRIES, Subject, TABLE_SLOTS,
+};
 use varek_common::table::CHUNK_CELLS;
 
 use crate::cache::{CACHE_ENTRIES, Entry, Watch};
@@ -23,6 +25,8 @@ pub static RINGS: ArrayOfMaps<Ring, RUN_SLOTS> = ArrayOfMaps::new();
 pub static ESTATES: ArrayOfMaps<Array<Estate, 1>, RUN_SLOTS> = ArrayOfMaps::new();
 #[btf_map]
 pub static GRANTS: LruHashMap<GrantKey, Grant, 8192> = LruHashMap::new();
+#[btf_map]
+pub static SUBJECTS: HashMap<u64, Subject, SUBJECT_ENTRIES, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
 #[btf_map]
 pub static LINK_MARKS: InodeStorage<LinkMark> = InodeStorage::new();
 #[btf_map]

@@ -15,6 +15,7 @@ use crate::cache::Place;
 use crate::machine::{Word, address_of};
 use crate::maps::{RINGS, RUNS, runs_cgroup};
 use crate::object::Object;
+use crate::subjects::{self, subject_ticket};
 
 /// A hook's answer: 0, or a negated errno.
 pub type Answer = i32;
@@ -37,6 +38,12 @@ pub fn confine(decide: impl FnOnce(Run) -> Answer) -> Answer {
         return REFUSE;
     }
     run.ticket = Ticket(run.current_ticket().get());
+    if run.has(mode::SUBJECTS) {
+        run.ticket = Ticket(subject_ticket(cgroup, run.ticket.0));
+        if run.ticket.0 == subjects::NONE {
+            return REFUSE;
+        }
+    }
     // The verifier must see that the answer is an errno.
     match decide(run) {
         PASS => PASS,

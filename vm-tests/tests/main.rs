@@ -4,3 +4,4 @@ mod daemon;
 mod mounts;
 mod read_back;
 mod records;
+mod subagents;

@@ -7,6 +7,7 @@ mod launch;
 mod links;
 mod names;
 mod network;
+mod processes;
 
 use aya_ebpf::programs::LsmContext;
 

@@ -15,6 +15,7 @@ use crate::estate::under_every_name;
 use crate::kernel::{Kernel, Path, Raw, Typed};
 use crate::object::Object;
 use crate::run::{Answer, PASS, REFUSE, Run, confine};
+use crate::subjects::is_kin;
 use crate::table::{Entry, FROM_NO_ADDRESS, Piece};
 
 const AF_UNSPEC: u16 = 0;
@@ -154,7 +155,7 @@ fn unix_may_send(context: LsmContext) -> Answer {
 #[inline(always)]
 fn decide_peer(run: Run, action: Action, peer: Typed) -> Answer {
     let maker = peer.follow(Field::SockCgroup).follow(Field::CgroupNode).get::<u64>(Field::NodeId);
-    if maker == run.cgroup().get() {
+    if is_kin(run, maker) {
         return PASS;
     }
     let (outcome, place) = match Path::new(peer.raw().at(Field::UnixPath)).dentry {

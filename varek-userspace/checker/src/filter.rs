@@ -225,6 +225,7 @@ impl Walk<'_> {
             Class::Connect => self.placement.connects,
             Class::Bind => self.placement.binds,
             Class::Send => self.placement.sends,
+            Class::Signal => self.placement.signals,
             Class::Trace => true,
         })
     }

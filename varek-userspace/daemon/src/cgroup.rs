@@ -154,13 +154,14 @@ fn has_word(list: &str, word: &str) -> bool {
 }
 
 /// One run's cgroup.
+#[derive(Clone)]
 pub struct Cgroup {
-    path: PathBuf,
+    pub(crate) path: PathBuf,
     id: u64,
 }
 
 impl Cgroup {
-    fn at(path: PathBuf) -> io::Result<Self> {
+    pub(crate) fn at(path: PathBuf) -> io::Result<Self> {
         Ok(Self { id: fs::metadata(&path)?.ino(), path })
     }
 
@@ -181,22 +182,37 @@ impl Cgroup {
         self.open(file)?.write_all(text.as_bytes()).doing(format_args!("write `{text}` to the run's {file}"))
     }
 
-    /// Moves a warden's agent in. It must be the warden's grandchild, before and after: its number could be reused.
+    /// Moves a warden's agent in, which must be the warden's grandchild.
     pub(crate) fn adopt(&self, agent: i32, warden: i32) -> Result<(), Error> {
-        let is_agent = || {
-            let process = Process::of(agent)?;
-            (Process::of(process.parent)?.parent == warden).then_some(process.start)
-        };
-        let refusal = || Error::Refused(format!("process {agent} is not this run's agent"));
-        let (start, before) = (is_agent().ok_or_else(refusal)?, cgroup_of(agent));
-        self.write("cgroup.procs", &agent.to_string())?;
-        if is_agent() == Some(start) {
+        let is_agent = |process: &Process| Process::of(process.parent).is_some_and(|it| it.parent == warden);
+        self.take_in(agent, "this run's agent", is_agent)
+    }
+
+    /// Moves a process in. It must be the same, and as `wanted`, before and after: its number could be reused.
+    pub(crate) fn take_in(
+        &self,
+        pid: i32,
+        wanted: &str,
+        is_wanted: impl Fn(&Process) -> bool,
+    ) -> Result<(), Error> {
+        let start_of = || Process::of(pid).filter(&is_wanted).map(|process| process.start);
+        let refusal = || Error::Refused(format!("process {pid} is not {wanted}"));
+        let (start, before) = (start_of().ok_or_else(refusal)?, cgroup_of(pid));
+        self.write("cgroup.procs", &pid.to_string())?;
+        if start_of() == Some(start) {
             return Ok(());
         }
         if let Some(before) = before {
-            let _ = fs::write(before.join("cgroup.procs"), agent.to_string());
+            let _ = fs::write(before.join("cgroup.procs"), pid.to_string());
         }
         Err(refusal())
+    }
+
+    /// The cgroups of a run's sub-agents.
+    pub(crate) fn nested(&self) -> Vec<Self> {
+        let entries = fs::read_dir(&self.path).into_iter().flatten().flatten();
+        let folders = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        folders.flat_map(|entry| Self::at(entry.path())).collect()
     }
 
     /// Kills whatever is left inside, and removes the cgroup.
@@ -209,6 +225,7 @@ impl Cgroup {
                 outcome => return outcome.doing(format_args!("remove {}", self.path.display())),
             }
             self.write("cgroup.kill", "1")?;
+            crate::nested::remove_empty(self);
             std::thread::sleep(pause);
             waited += pause;
             pause = (2 * pause).min(Duration::from_millis(500));
@@ -216,12 +233,12 @@ impl Cgroup {
     }
 }
 
-fn cgroup_of(pid: i32) -> Option<PathBuf> {
+pub(crate) fn cgroup_of(pid: i32) -> Option<PathBuf> {
     let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
     Some(tree()?.join(memberships.lines().find_map(|line| line.strip_prefix("0::/"))?))
 }
 
-struct Process {
+pub(crate) struct Process {
     parent: i32,
     /// In clock ticks since boot; with the pid, it names one process for good.
     start: u64,

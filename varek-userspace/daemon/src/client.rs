@@ -12,8 +12,8 @@ use varek_policy::Limits;
 
 use crate::cgroup::{Cgroup, Runs, without_cgroup};
 use crate::error::{Doing, Error};
-use crate::protocol::{Channel, Envelope, Offer, Reply, Request, TableKey, VERSION};
-use crate::{Backend, Home, Report};
+use crate::protocol::{Channel, Envelope, Offer, Reply, Request, SubAgent, TableKey, VERSION};
+use crate::{Backend, Home, Report, nested};
 
 /// Covers waiting behind other runs' tables on a busy host.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -68,6 +68,10 @@ pub struct Lease {
 }
 
 impl Lease {
+    pub fn nest(&self) -> Nest {
+        Nest { client: self.client.clone(), own: self.own.as_ref().map(|(_, cgroup)| cgroup.clone()) }
+    }
+
     /// Returns how many calls were refused because the ring was full. On `bpf`, root restarts a dead daemon for this,
     /// so that the run's cgroup and maps are cleared away.
     pub fn end(self) -> Result<u64, Error> {
@@ -86,6 +90,24 @@ impl Drop for Lease {
             let _ = cgroup.destroy();
             runs.sweep();
         }
+    }
+}
+
+/// The way to give a run's sub-agents cgroups of their own.
+pub struct Nest {
+    client: Client,
+    own: Option<Cgroup>,
+}
+
+impl Nest {
+    /// Returns whether the process got a cgroup. Only on `bpf`, where it has a table, does anything depend on that.
+    pub fn settle(&self, subagent: SubAgent, table: Option<&TableSource>) -> Result<bool, Error> {
+        let request = Request::Settle { subagent, table: table.map(TableSource::offer) };
+        Ok(match (&self.own, table) {
+            (_, Some(_)) => self.client.call_or_wait(request, table, &[]).map(|_| true)?,
+            (Some(run), None) => nested::settle(run, subagent.number, subagent.pid).is_ok(),
+            (None, None) => self.client.call(&envelope(request), None, &[], REPORT_PATIENCE).is_ok(),
+        })
     }
 }
 

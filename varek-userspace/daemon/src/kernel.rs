@@ -11,6 +11,7 @@ use crate::cgroup::{Cgroup, Runs};
 use crate::programs::Programs;
 use crate::shelf::Shelf;
 use crate::slots::Slots;
+use crate::subjects::Subjects;
 use crate::tables::{Tables, table_kind};
 use crate::{Backend, Error, Home, lock};
 
@@ -18,6 +19,7 @@ pub struct Kernel {
     pub programs: Programs,
     pub slots: Slots,
     pub tables: Tables,
+    pub subjects: Subjects,
     pub cgroups: Runs,
     berths: Arc<Berths>,
     /// The run slots that belong to a cgroup, whether or not they are filled.
@@ -55,9 +57,11 @@ impl Kernel {
         }
         let taken: HashSet<u32> = tickets.iter().map(|ticket| ticket.run_slot()).collect();
         slots.close_all_but(|slot| taken.contains(&slot));
-        let tables = Tables::new(tables, tickets.iter().map(|ticket| ticket.table_slot()))?;
+        let (subjects, nested) =
+            Subjects::recover(programs.map("SUBJECTS")?, survivors.iter().map(|run| &run.0))?;
+        let tables = Tables::new(tables, tickets.iter().chain(&nested).map(|ticket| ticket.table_slot()))?;
         let berths = Berths::new(rings, estates, tickets.iter().map(|ticket| ticket.berth()).collect())?;
-        Ok((Self { programs, slots, tables, cgroups, berths, taken: taken.into() }, survivors))
+        Ok((Self { programs, slots, tables, subjects, cgroups, berths, taken: taken.into() }, survivors))
     }
 
     /// Makes a run's cgroup, confined by a table that the caller has acquired and now gives up. Returns its ring too.
@@ -88,7 +92,9 @@ impl Kernel {
     /// Slow: it waits for the run's processes to die, and for RCU.
     pub fn evict(&self, cgroup: &Cgroup) -> Result<(), Error> {
         let ticket = self.slots.close(cgroup.id());
+        let nested = self.last_subjects(cgroup);
         cgroup.destroy()?;
+        self.forget(&nested)?;
         if let Some(ticket) = ticket {
             self.berths.release(ticket.berth()).and(self.tables.release(ticket.table_slot()))?;
         }

@@ -11,20 +11,22 @@ mod home;
 mod http;
 mod kernel;
 mod metrics;
+mod nested;
 mod programs;
 mod protocol;
 mod registry;
 mod server;
 mod shelf;
 mod slots;
+mod subjects;
 mod tables;
 
 pub use btf::{Offset, offsets};
-pub use client::{Client, Lease, Opened, TableSource, start_notice};
+pub use client::{Client, Lease, Nest, Opened, TableSource, start_notice};
 pub use error::Error;
 pub use home::{Home, LIVE_FOLDER};
 pub use metrics::{LATENCY_BOUNDS_US, Report, VerdictCount};
-pub use protocol::{Backend, Channel};
+pub use protocol::{Backend, Channel, SubAgent};
 pub use server::{Options, Server};
 
 /// The SHA-256 of some bytes, in hex.

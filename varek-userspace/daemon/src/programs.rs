@@ -27,7 +27,7 @@ use crate::home::{BPF_FS, Home};
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/varek.bpf.o");
 
 /// The maps that hold runs' state, which a newer daemon takes over. The folder cache is each build's own.
-const SHARED_MAPS: [&str; 6] = ["RUNS", "TABLES", "RINGS", "ESTATES", "GRANTS", "LINK_MARKS"];
+const SHARED_MAPS: [&str; 7] = ["RUNS", "TABLES", "RINGS", "ESTATES", "GRANTS", "LINK_MARKS", "SUBJECTS"];
 /// Names the layout of those maps. A daemon with another must not take them over.
 const LAYOUT: &str = "layout-1";
 /// Hooks that older kernels lack, because others of ours see the same calls there.

@@ -60,6 +60,16 @@ pub struct Offer {
     pub lengths: [usize; 3],
 }
 
+/// A process of the run, stopped before the first instruction of a sub-agent.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct SubAgent {
+    pub pid: i32,
+    /// Counts the run's launches of sub-agents, from 1.
+    pub number: u32,
+    /// The number of the confined launch that it belongs to, or 0.
+    pub party: u32,
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
@@ -74,6 +84,11 @@ pub enum Request {
     /// Moves the paused agent into the run's cgroup, which only root could have started it in.
     Adopt {
         agent: i32,
+    },
+    /// Gives a sub-agent a cgroup inside the run's, and on `bpf` its table.
+    Settle {
+        subagent: SubAgent,
+        table: Option<Offer>,
     },
     Grant {
         thread: u32,

@@ -21,7 +21,7 @@ use crate::metrics::Metrics;
 use crate::protocol::{Channel, Envelope, MAX_TABLE_UPLOAD, Offer, Reply, Request, VERSION};
 use crate::registry::{Registry, Run};
 use crate::tables::Rejection;
-use crate::{Backend, Home, LIVE_FOLDER, http, lock, programs};
+use crate::{Backend, Home, LIVE_FOLDER, http, lock, nested, programs};
 
 const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
@@ -279,6 +279,9 @@ impl Call {
         if let Request::Adopt { agent } = request {
             return cgroup.adopt(agent, run.warden).map(|()| Reply::Done);
         }
+        if let (Request::Settle { subagent, .. }, Backend::Notify) = (&request, run.backend) {
+            return nested::settle(cgroup, subagent.number, subagent.pid).map(|()| Reply::Done);
+        }
         if run.backend != Backend::Bpf {
             return Err(refused("this run is not on `bpf`"));
         }
@@ -286,6 +289,9 @@ impl Call {
         let kernel = shared.registry.kernel()?;
         match request {
             Request::Grant { thread, inodes } => kernel.slots.grant(cgroup.id(), thread, &inodes)?,
+            Request::Settle { subagent, table: Some(offer) } => {
+                kernel.settle(cgroup, &subagent, self.acquire(&offer)?)?;
+            }
             Request::Revoke => {
                 kernel.slots.revoke(cgroup.id());
                 kernel.tables.await_hooks()?;

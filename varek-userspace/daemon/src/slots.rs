@@ -6,7 +6,9 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
-use varek_common::run::{Grant, GrantKey, LinkMark, RUN_SLOTS, Run, Ticket, mode, slot_of};
+use varek_common::run::{
+    Grant, GrantKey, LinkMark, MAX_SUBAGENT_LAUNCHES, RUN_SLOTS, Run, Ticket, mode, slot_of,
+};
 use varek_sys::bpf::{Map, SharedWords};
 
 use crate::error::{Doing, Error};
@@ -54,8 +56,9 @@ impl Slots {
 
     /// A slot keeps its last ticket when it is freed, so serials go on rising across runs and restarts.
     fn issue(&self, slot: u32, berth: u32, table: u32) -> Ticket {
-        let ticket =
-            Ticket::new(Ticket(word!(self, slot, ticket).load(SeqCst)).serial() + 1, slot, berth, table);
+        let skipped = if self.has_subjects(slot) { MAX_SUBAGENT_LAUNCHES.into() } else { 0 };
+        let serial = Ticket(word!(self, slot, ticket).load(SeqCst)).serial() + 1 + skipped;
+        let ticket = Ticket::new(serial, slot, berth, table);
         word!(self, slot, ticket).store(ticket.0, SeqCst);
         ticket
     }
@@ -64,6 +67,15 @@ impl Slots {
         let slot = slot_of(cgroup);
         (word!(self, slot, cgroup).load(SeqCst) == cgroup)
             .then(|| Ticket(word!(self, slot, ticket).load(SeqCst)))
+    }
+
+    /// The ticket of a run that may have sub-agents.
+    pub fn ticket_with_subjects(&self, cgroup: u64) -> Option<Ticket> {
+        self.ticket_of(cgroup).filter(|ticket| self.has_subjects(ticket.run_slot()))
+    }
+
+    fn has_subjects(&self, slot: u32) -> bool {
+        word!(self, slot, mode).load(SeqCst) & mode::SUBJECTS != 0
     }
 
     pub fn revoke(&self, cgroup: u64) {

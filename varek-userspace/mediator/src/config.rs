@@ -1,5 +1,6 @@
 //! What the warden hands to the mediator, and what it gets back.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -9,6 +10,8 @@ use varek_evidence::Decision;
 use varek_policy::{Placement, Settings};
 use varek_sandbox::Identity;
 use varek_solver::Solver;
+
+use crate::Actor;
 
 pub struct Config {
     /// The seccomp listener of the agent's filter.
@@ -30,6 +33,22 @@ pub struct Config {
     pub recorder: Arc<dyn Recorder>,
     /// `Some` when the kernel's hooks also decide this run's calls.
     pub hooks: Option<Arc<dyn Hooks>>,
+    /// `Some` when the run has host names or a proxy.
+    pub egress: Option<Arc<dyn crate::Egress>>,
+    /// `Some` when the settings declare a sub-agent.
+    pub subagents: Option<SubAgents>,
+}
+
+pub struct SubAgents {
+    /// The rules of each confined one, in the order of their declarations.
+    pub confined: Vec<(Arc<Solver>, Arc<Checker>)>,
+    pub nursery: Arc<dyn Nursery>,
+}
+
+/// Makes the rest of the run ready for a sub-agent. It is called from the tracer, which has the warden's ids.
+pub trait Nursery: Send + Sync {
+    /// The process is stopped, with one thread, and has run nothing of its new program. An error has it killed.
+    fn settle(&self, pid: u32, name: &str, actor: &Arc<Actor>) -> Result<(), String>;
 }
 
 /// Takes the mediator's decisions. It is called from threads that have the agent's ids and another working folder.
@@ -59,6 +78,10 @@ pub struct Notes {
     pub launches_killed: u64,
     /// So many calls blocked at once that later ones had to wait for them.
     pub workers_exhausted: bool,
+    /// Calls with which a confined sub-agent aimed at a process that is not its own.
+    pub signals_refused: u64,
+    /// Why sub-agents were not started, a sentence each.
+    pub subagents_refused: BTreeSet<String>,
 }
 
 impl Notes {
@@ -71,9 +94,16 @@ impl Notes {
                 .then(|| format!("launches killed because they differed from what was decided: {killed}")),
             self.workers_exhausted
                 .then(|| format!("over {} calls blocked at once, so others had to wait", crate::MAX_WORKERS)),
+            (self.signals_refused > 0).then(|| {
+                format!(
+                    "signals refused to confined sub-agents for other processes: {}",
+                    self.signals_refused
+                )
+            }),
         ]
         .into_iter()
         .flatten()
+        .chain(self.subagents_refused.iter().cloned())
         .collect()
     }
 }

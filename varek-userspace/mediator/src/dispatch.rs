@@ -74,8 +74,8 @@ impl Request<'_> {
             libc::SYS_lremovexattr => self.remove_xattr(path(a, NOFOLLOW), b),
             libc::SYS_fremovexattr => self.remove_xattr(Opened(fd), b),
 
-            libc::SYS_execve => self.launch(CWD, a, b, 0),
-            libc::SYS_execveat => self.launch(fd, b, c, e as i32),
+            libc::SYS_execve => self.launch(CWD, a, (b, c), 0),
+            libc::SYS_execveat => self.launch(fd, b, (c, d), e as i32),
             libc::SYS_mmap => self.map(e as i32),
             libc::SYS_mprotect | libc::SYS_pkey_mprotect => self.make_executable(a, b),
 
@@ -85,6 +85,16 @@ impl Request<'_> {
             libc::SYS_sendto => self.send_to(fd, (b, c), d as i32, (e, f as i32)),
             libc::SYS_sendmsg => self.send_message(fd, b, c as i32),
             libc::SYS_sendmmsg => self.send_messages(fd, b, c as u32, d as i32),
+
+            libc::SYS_kill
+            | libc::SYS_tkill
+            | libc::SYS_tgkill
+            | libc::SYS_rt_sigqueueinfo
+            | libc::SYS_rt_tgsigqueueinfo
+            | libc::SYS_pidfd_send_signal
+            | libc::SYS_prlimit64
+            | libc::SYS_fcntl
+            | libc::SYS_ioctl => self.signal(),
 
             libc::SYS_ptrace => {
                 lock(&self.run.notes).ptrace_refused = true;

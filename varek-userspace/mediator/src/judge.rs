@@ -5,9 +5,10 @@ use nix::errno::Errno;
 use varek_checker::{Call, Certificate, Certified};
 use varek_common::{Action, flags};
 use varek_evidence::{Decision, Reason};
-use varek_policy::{Question, Role, RuleId, Verdict};
+use varek_policy::{Question, Role, Rule, RuleId, Verdict};
 
 use crate::request::Request;
+use crate::subjects::Starting;
 use crate::view::{Name, Object};
 
 /// One thing that must be SATISFIED, and how its record reads.
@@ -61,15 +62,28 @@ pub struct Permit<'a, T> {
     certified: Certified<Held<'a, T>>,
     certificates: Vec<Certificate>,
     rules: Vec<Option<RuleId>>,
+    /// The claim that starts a sub-agent, and that sub-agent's link.
+    launches: Option<(usize, &'a str)>,
 }
 
-impl<T> Permit<'_, T> {
+impl<'a, T> Permit<'a, T> {
+    /// The rule that allowed each claim.
+    pub fn rules(&self) -> impl Iterator<Item = Option<&Rule>> {
+        self.rules.iter().map(|rule| self.request.policy.solver.layers().rule((*rule)?))
+    }
+
+    pub fn starting(self, starting: Option<&'a Starting>) -> Self {
+        Self { launches: starting.and_then(|it| Some((it.stage, it.link()?))), ..self }
+    }
+
     /// Performs the call and records how it went.
     pub fn act<R>(self, act: impl FnOnce(T) -> Result<R>) -> Result<R> {
         let Held { claims, objects } = self.certified.into_call();
         let result = act(objects);
         let failure = result.as_ref().err().copied();
-        for ((claim, certificate), rule) in claims.iter().zip(&self.certificates).zip(self.rules) {
+        for (index, ((claim, certificate), rule)) in
+            claims.iter().zip(&self.certificates).zip(self.rules).enumerate()
+        {
             let usual = self.request.decision(claim, Verdict::Satisfied);
             let reason = match (claim.action, failure) {
                 _ if claim.condition.is_some() => continue,
@@ -85,6 +99,7 @@ impl<T> Permit<'_, T> {
                 rule,
                 certificate: Some(certificate),
                 errno,
+                launches: self.launches.filter(|(claim, _)| *claim == index).map(|(_, link)| link),
                 ..usual
             });
         }
@@ -108,6 +123,8 @@ impl<'a> Refusal<'a> {
             Reason::FragmentEscapeLength | Reason::ResolutionFailed | Reason::CertificateRefused => {
                 Verdict::Unknown
             }
+            // The record keeps the policy's own verdict.
+            Reason::OutsidePlan => Verdict::Satisfied,
             _ => Verdict::Unsatisfied,
         };
         Box::new(Self { claim: *claim, verdict, reason, rule: None, errno: Errno::EACCES })
@@ -160,7 +177,7 @@ impl<'a> Request<'a> {
             rules.push(ruling.rule);
         }
         match self.policy.checker.certify(Held { claims, objects }, &certificates) {
-            Ok(certified) => Ok(Permit { request: self, certified, certificates, rules }),
+            Ok(certified) => Ok(Permit { request: self, certified, certificates, rules, launches: None }),
             Err(_) => Err(Refusal::outright(&claims[0], Reason::CertificateRefused)),
         }
     }
@@ -198,6 +215,7 @@ impl<'a> Request<'a> {
         let inherited = |word| self.run.view.was_inherited(&object.status, word);
         match object.name {
             Name::Path(_) => None,
+            _ if !action.is_lookup() && !self.may_reopen(object) => None,
             _ if wanted != Use::Metadata && inherited(wanted.word()) => Some(Reason::InheritedDescriptor),
             // The other end of an inherited pipe is not the agent's to open.
             Name::Nameless(_) if action != Action::Open || !inherited(None) => Some(Reason::NamelessObject),
@@ -258,11 +276,17 @@ impl<'a> Request<'a> {
         self.refuse_with(&Refusal::outright(claim, reason))
     }
 
+    /// Records a call that goes on without a rule.
+    pub fn record_exempt(&self, claim: &Claim, reason: Reason) {
+        self.run.recorder.record(&Decision { reason, ..self.decision(claim, Verdict::Satisfied) });
+    }
+
     pub fn refuse_with(&self, refusal: &Refusal) -> Errno {
         let Refusal { claim, verdict, reason, rule, errno } = *refusal;
         self.run.recorder.record(&Decision {
             reason,
             rule,
+            allowed: false,
             errno: errno as i32,
             ..self.decision(&claim, verdict)
         });
@@ -270,6 +294,9 @@ impl<'a> Request<'a> {
     }
 
     fn refusal(&self, claim: &Claim<'a>, verdict: Verdict, rule: Option<RuleId>) -> Box<Refusal<'a>> {
+        if claim.condition.is_none() && self.policy.solver.is_outside_plan(&claim.question) {
+            return Refusal::outright(claim, Reason::OutsidePlan);
+        }
         let layer = rule.and_then(|rule| self.policy.solver.layers().0.get(rule.layer as usize));
         let (reason, errno) = claim.condition.unwrap_or_else(|| match layer.map(|layer| layer.role) {
             Some(Role::Keystone) => (Reason::ProtectedObject, Errno::EACCES),
@@ -278,15 +305,18 @@ impl<'a> Request<'a> {
         Box::new(Refusal { claim: *claim, verdict, reason, rule, errno })
     }
 
-    fn decision<'c>(&self, claim: &Claim<'c>, verdict: Verdict) -> Decision<'c> {
+    fn decision<'c>(&'c self, claim: &Claim<'c>, verdict: Verdict) -> Decision<'c> {
         let (argv, first) = match claim.question {
             Question::Exec { argv, first, .. } => (argv, first),
             _ => (&[][..], false),
         };
         Decision {
             pid: self.call.tid,
+            subject: self.actor.subject,
+            obo: &self.actor.obo,
             target: if claim.target.is_empty() { claim.resolved } else { claim.target },
             argv,
+            candidates: if let Question::Dial { names, .. } = claim.question { names } else { &[] },
             first,
             latency_us: self.began.elapsed().as_micros().try_into().unwrap_or(u32::MAX),
             ..Decision::new(claim.action, claim.resolved, claim.flags, verdict)

@@ -20,6 +20,7 @@ use crate::mapping::{Mapped, mapped_files};
 use crate::program::Format;
 use crate::request::{Reply, Request, lock};
 use crate::resolve::Operand;
+use crate::subjects::Starting;
 use crate::view::{Name, Object};
 
 /// The kernel's limits: on one argument, on all of them with their pointers, and on scripts that run scripts.
@@ -45,26 +46,40 @@ struct Expected {
     program: (u64, Inode),
     argv: Vec<Vec<u8>>,
     loader: Option<(Inode, Name)>,
+    starting: Option<Starting>,
 }
 
 /// A script or a program, with the arguments that it gets.
-struct Stage {
-    file: Object,
+pub struct Stage {
+    pub file: Object,
     target: Vec<u8>,
+    /// If it is a script, the name by which its interpreter will open it.
+    pub given_name: Vec<u8>,
     argv: Vec<Vec<u8>>,
 }
 
 impl Request<'_> {
-    pub fn launch(&self, at: RawFd, address: u64, argv: u64, flags: i32) -> Result<Reply> {
+    pub fn launch(
+        &self,
+        at: RawFd,
+        address: u64,
+        (argv, environment): (u64, u64),
+        flags: i32,
+    ) -> Result<Reply> {
         let (file, target) = self.operand(Operand::Path { at, address, flags: only(flags, FINDING)? })?;
         ensure_launchable(&file)?;
-        let mut stages = vec![Stage { file, target, argv: self.read_arguments(argv)? }];
+        let mut stages = vec![Stage {
+            file,
+            given_name: script_name(at, &target),
+            target,
+            argv: self.read_arguments(argv)?,
+        }];
         // The kernel asks about each stage before it reads it, so a refusal comes before any fault of a later one.
-        let loader = self.follow_interpreters(at, &mut stages);
+        let loader = self.follow_interpreters(&mut stages);
 
         let first = !self.run.launches.past_first.load(Ordering::Acquire);
         let mut claims = Vec::new();
-        for Stage { file, target, argv } in &stages {
+        for Stage { file, target, argv, .. } in &stages {
             let path = file.name.text();
             let claim = Claim::new(Action::Exec, target, path, Question::Exec { path, argv, first });
             claims.push(self.named(claim, &file.name)?);
@@ -72,7 +87,9 @@ impl Request<'_> {
         if let Ok(Some(loader)) = &loader {
             claims.push(self.map_claim(&loader.name)?);
         }
-        self.permit(&claims, (&stages, &loader))?.act(|(stages, loader)| {
+        let permit = self.permit(&claims, (&stages, &loader))?;
+        let starting = self.sub_agent(&stages, &claims, permit.rules(), environment)?;
+        permit.starting(starting.as_ref()).act(|(stages, loader)| {
             let loader = loader.as_ref().map_err(|&errno| errno)?;
             if let Some(hooks) = &self.run.hooks {
                 let inodes: Vec<u64> = stages.iter().map(|stage| stage.file.status.inode.number).collect();
@@ -83,6 +100,7 @@ impl Request<'_> {
                 program: (file.status.mount, file.status.inode),
                 argv: argv.clone(),
                 loader: loader.as_ref().map(|loader| (loader.status.inode, loader.name.clone())),
+                starting: starting.clone(),
             };
             lock(&self.run.launches.expected).insert(self.call.tid, expected);
             drop(self.run.handing_over.write());
@@ -91,8 +109,7 @@ impl Request<'_> {
     }
 
     /// Adds a stage for each script's interpreter, and returns the last stage's ELF loader.
-    fn follow_interpreters(&self, at: RawFd, stages: &mut Vec<Stage>) -> Result<Option<Object>> {
-        let mut script = script_name(at, &stages[0].target);
+    fn follow_interpreters(&self, stages: &mut Vec<Stage>) -> Result<Option<Object>> {
         while let Some(stage) = stages.last().filter(|_| stages.len() <= MAX_INTERPRETERS + 1) {
             // A file that may be launched but not read has its loader decided at the exec stop.
             let Ok(file) = self.run.view.reopen(stage.file.fd.as_fd(), OFlag::O_RDONLY) else {
@@ -103,14 +120,15 @@ impl Request<'_> {
                 Format::Dynamic { loader } => return self.find_launchable(&loader).map(Some),
                 Format::Other => return Ok(None),
             };
-            let leading = [Some(interpreter.clone()), argument, Some(script)].into_iter().flatten();
+            let leading =
+                [Some(interpreter.clone()), argument, Some(stage.given_name.clone())].into_iter().flatten();
             let argv = leading.chain(stage.argv.iter().skip(1).cloned()).collect();
             stages.push(Stage {
                 file: self.find_launchable(&interpreter)?,
                 target: interpreter.clone(),
+                given_name: interpreter,
                 argv,
             });
-            script = interpreter;
         }
         Err(Errno::ELOOP)
     }
@@ -120,7 +138,13 @@ impl Request<'_> {
         ensure_launchable(&file).map(|()| file)
     }
 
-    fn read_arguments(&self, mut address: u64) -> Result<Vec<Vec<u8>>> {
+    fn read_arguments(&self, address: u64) -> Result<Vec<Vec<u8>>> {
+        // The kernel gives a program at least an empty zeroth argument.
+        self.read_strings(address).map(|argv| if argv.is_empty() { vec![Vec::new()] } else { argv })
+    }
+
+    /// A list of arguments or variables.
+    pub fn read_strings(&self, mut address: u64) -> Result<Vec<Vec<u8>>> {
         let (mut argv, mut size) = (Vec::new(), 0);
         while address != 0
             && let [pointer @ 1..=u64::MAX] = self.caller.read_words(address)?
@@ -133,10 +157,6 @@ impl Request<'_> {
             argv.push(argument);
             address += size_of::<u64>() as u64;
         }
-        if argv.is_empty() {
-            // As the kernel does.
-            argv.push(Vec::new());
-        }
         Ok(argv)
     }
 
@@ -146,20 +166,24 @@ impl Request<'_> {
         let command_line = self.caller.contents("cmdline").unwrap_or_default();
         let argv = command_line.strip_suffix(b"\0").unwrap_or(&command_line).split(|&byte| byte == 0);
         let program = self.caller.open("exe", OFlag::O_PATH).and_then(|fd| self.run.view.object(fd, None));
+        let mut reason = Reason::LaunchMismatch;
         if let (Some(expected), Ok(program)) = (&expected, &program)
             && expected.program == (program.status.mount, program.status.inode)
             && argv.clone().eq(&expected.argv)
             && self.confirm_loader(program, expected).is_ok()
         {
             self.run.launches.past_first.store(true, Ordering::Release);
-            return true;
+            if expected.starting.as_ref().is_none_or(|starting| self.settle(starting)) {
+                return true;
+            }
+            reason = Reason::SubagentRefused;
         }
         if is_alive() {
             let path = program.as_ref().map_or(&[][..], |program| program.name.text());
             let argv: Vec<_> = argv.map(<[u8]>::to_vec).collect();
             let question = Question::Exec { path, argv: &argv, first: false };
-            self.refuse(&Claim::new(Action::Exec, path, path, question), Reason::LaunchMismatch);
-            lock(&self.run.notes).launches_killed += 1;
+            self.refuse(&Claim::new(Action::Exec, path, path, question), reason);
+            lock(&self.run.notes).launches_killed += u64::from(reason == Reason::LaunchMismatch);
         }
         false
     }

@@ -20,6 +20,7 @@ mod resolve;
 #[cfg(target_arch = "x86_64")]
 mod restart;
 mod signals;
+mod subjects;
 mod tracer;
 mod view;
 mod withdrawn;
@@ -36,13 +37,16 @@ use varek_checker::Checker;
 use varek_solver::Solver;
 use varek_sys::mediate::{Listener, has_killable_wait};
 
-pub use config::{Config, Error, Hooks, Notes, Recorder};
+pub use config::{Config, Error, Hooks, Notes, Nursery, Recorder, SubAgents};
+pub use net::{Doors, Egress, Holders, Visitor};
+pub use subjects::Actor;
 pub use varek_sandbox::Identity;
 
 use crate::caller::Caller;
 use crate::net::Network;
 use crate::pool::Member;
 use crate::request::{Policy, Run, lock};
+use crate::subjects::Subjects;
 use crate::view::View;
 
 /// The most calls of one run that can be in progress at once. Further ones wait.
@@ -140,9 +144,11 @@ fn shared_state(config: Config) -> Result<Run, Error> {
         let cause = io::Error::other("VAREK cannot run inside a chroot");
         return Err(Error::during("name the run's files")(cause));
     }
-    let network = Network::new(config.sock_diag, config.settings.network)
+    let network = Network::new(config.sock_diag, config.settings.network, config.egress)
         .map_err(Error::during("identify the run's network"))?;
+    let subjects = config.subagents.map(|it| Subjects::new(it, config.settings.subagents.clone(), agent));
     Ok(Run {
+        subjects: subjects.transpose().map_err(Error::during("examine the agent"))?,
         listener: Listener::new(config.listener),
         proc,
         identity: config.identity,

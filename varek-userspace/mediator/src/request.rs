@@ -17,6 +17,7 @@ use crate::files::HardLinks;
 use crate::launch::Launches;
 use crate::net::Network;
 use crate::pool::Pool;
+use crate::subjects::{Actor, Subjects};
 use crate::view::View;
 use crate::withdrawn::Withdrawn;
 use crate::{Hooks, Identity, Notes, Recorder};
@@ -41,6 +42,7 @@ pub struct Run {
     pub view: View,
     pub hard_links: HardLinks,
     pub launches: Launches,
+    pub subjects: Option<Subjects>,
     pub network: Network,
     pub pool: Pool,
     /// Read-locked while we still hold a copy of a file that the agent has been given for writing.
@@ -87,20 +89,17 @@ pub struct Request<'a> {
     pub run: &'a Run,
     pub call: Notification,
     pub caller: Caller<'a>,
-    /// Fixed for the whole call, whatever is reloaded meanwhile.
+    pub actor: Arc<Actor>,
+    /// The actor's. Fixed for the whole call, whatever is reloaded meanwhile.
     pub policy: Arc<Policy>,
     pub began: Instant,
 }
 
 impl<'a> Request<'a> {
-    pub fn new(run: &'a Run, call: Notification) -> Self {
-        Self {
-            run,
-            call,
-            caller: run.caller(call.tid),
-            policy: lock(&run.policy).clone(),
-            began: Instant::now(),
-        }
+    /// `None` if the caller has ended.
+    pub fn new(run: &'a Run, call: Notification) -> Option<Self> {
+        let (actor, policy) = run.standing(call.tid)?;
+        Some(Self { run, call, caller: run.caller(call.tid), actor, policy, began: Instant::now() })
     }
 
     /// A thread id can be reused once its thread is dead. This shows that all we have read through it was the caller's.

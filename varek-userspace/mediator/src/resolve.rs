@@ -128,7 +128,11 @@ impl Request<'_> {
                 file
             }
         };
-        self.run.view.object(fd, None)
+        self.visible(self.run.view.object(fd, None)?)
+    }
+
+    fn visible(&self, object: Object) -> Result<Object> {
+        self.ensure_visible(object.fd.as_fd(), &object.status).map(|()| object)
     }
 
     /// The entry, and the path as the caller gave it.
@@ -162,6 +166,10 @@ impl Request<'_> {
 
     /// Resolves `path`, following a link at its end if `follow` is set.
     pub fn find(&self, start: Option<&OwnedFd>, path: &[u8], follow: bool) -> Result<Object> {
+        self.visible(self.find_any(start, path, follow)?)
+    }
+
+    fn find_any(&self, start: Option<&OwnedFd>, path: &[u8], follow: bool) -> Result<Object> {
         let view = &self.run.view;
         let flags = holding(follow);
         let start = start.filter(|_| !path.starts_with(b"/"));
@@ -244,6 +252,7 @@ impl Request<'_> {
     fn lead(&self, folder: BorrowedFd, name: &[u8], link: BorrowedFd, status: &Status) -> Result<Lead> {
         let view = &self.run.view;
         if view.mounts.is_proc(status.mount) && within_process(&view.kernel_text(link)?)?.is_some() {
+            self.ensure_visible(link, status)?;
             return openat(folder, name, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).map(Lead::Jump);
         }
         self.link_text(link, status).map(Lead::Text)

@@ -3,6 +3,7 @@
 use nix::Result;
 use nix::sys::ptrace;
 use nix::unistd::Pid;
+use varek_checker::filter::Treatment::Route;
 use varek_common::flags;
 use varek_policy::Placement;
 use varek_sandbox::filter::{Class, OpenFlags, calls};
@@ -66,6 +67,10 @@ fn is_routed(placement: &Placement, number: i64, arguments: [u64; 6]) -> bool {
         Some(Class::Open(OpenFlags::Fixed(word))) => opens(word),
         Some(Class::Connect) => placement.connects,
         Some(Class::Send) => placement.sends && (number != libc::SYS_sendto || arguments[4] != 0),
+        // Of `fcntl` and `ioctl`, the forms that can wait are never routed.
+        Some(Class::Signal) => {
+            call.is_some_and(|index| calls()[index].treatment(arguments) == Route(Class::Signal))
+        }
         Some(_) => true,
     }
 }

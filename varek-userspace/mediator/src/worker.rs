@@ -73,7 +73,7 @@ fn perform(run: &Run, call: Notification) -> Reply {
     loop {
         // A wait that was broken to clear the way for a reload or a revocation is decided afresh.
         let _in_progress = run.in_progress.read();
-        let request = Request::new(run, call);
+        let Some(request) = Request::new(run, call) else { return Reply::Value(-(Errno::ESRCH as i64)) };
         match catch_unwind(AssertUnwindSafe(|| request.dispatch())).unwrap_or(Err(Errno::EACCES)) {
             Ok(reply) => return reply,
             Err(Errno::EINTR) if request.ensure_waiting().is_ok() && !run.pool.is_stopping() => {

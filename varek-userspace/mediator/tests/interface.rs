@@ -168,7 +168,9 @@ impl Setup {
             settings,
             placement,
             recorder: self.log.clone(),
+            egress: None,
             hooks: self.hooks.clone(),
+            subagents: None,
         };
         let mediator = Mediator::start(config).unwrap();
         let running = paused.release();

@@ -12,7 +12,18 @@ const NOTIFY: u32 = libc::SECCOMP_RET_USER_NOTIF;
 
 fn placement(opens: Vec<FlagMatch>, classes: [bool; 8]) -> Placement {
     let [changes, lookups, probes, launches, mappings, connects, binds, sends] = classes;
-    Placement { opens, changes, lookups, probes, launches, mappings, connects, binds, sends }
+    Placement {
+        opens,
+        changes,
+        lookups,
+        probes,
+        launches,
+        mappings,
+        connects,
+        binds,
+        sends,
+        signals: launches && sends,
+    }
 }
 
 /// The answer, the number of instructions run, and whether an argument was read.

@@ -94,7 +94,9 @@ impl Steering<'_> {
     fn obstacle(&self, new: &Effective, wanted: &Placement, built: &Placement) -> Option<String> {
         let (old, settings) = (&self.request.policy.settings, &new.settings);
         if !(old.subagents.is_empty() && settings.subagents.is_empty()) {
-            return Some("a live sub-agent keeps the rules it began with, so neither policy may declare one".into());
+            return Some(
+                "a live sub-agent keeps the rules it began with, so neither policy may declare one".into(),
+            );
         } else if settings.network != old.network {
             return Some("`network` cannot change, since the run's network is already made".into());
         } else if let Some(obstacle) = crate::egress::reload_obstacle(&self.request.policy, new) {

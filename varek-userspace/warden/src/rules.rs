@@ -44,7 +44,13 @@ impl Rules {
                 printable(complaint.as_bytes())
             )));
         }
-        let obtain = || Table::obtain(&policy.enforced, state_dir).map_err(|too_big| too_big.to_string());
+        let mut subject_tables = Vec::new();
+        let mut obtain_all = || {
+            let table = Table::obtain(&policy.enforced, state_dir)?;
+            subject_tables = subjects::tables(policy, &table, state_dir)?;
+            Ok(table)
+        };
+        let obtain = || obtain_all().map_err(|too_big: TooBig| too_big.to_string());
         let tabled = (backend == Backend::Bpf).then(|| beyond_the_hooks(policy).map_or_else(obtain, Err));
         let table = tabled.as_ref().and_then(|table| table.as_ref().ok());
         let mut placement =

@@ -46,7 +46,8 @@ pub fn run(request: &Request) -> Result<Ended, Error> {
     request.make_folders();
     let output =
         opened.limits.output.map(Diverted::new).transpose().map_err(Error::during("count the output"))?;
-    let (paused, live, mediator) = assemble(request, spec, Arc::new(rules), opened, lease.nest(), daemon, egress)?;
+    let (paused, live, mediator) =
+        assemble(request, spec, Arc::new(rules), opened, lease.nest(), daemon, egress)?;
     let backend = live.backend();
     let door = Door::open(&request.sources.places, live.scribe.desk().stream.run_id())?;
     let has_landlock = matches!(paused.isolation().landlock, Landlock::Enforced { .. });
@@ -181,7 +182,7 @@ fn assemble(
         recorder: live.scribe.clone(),
         egress: live.egress.clone().map(|egress| egress as _),
         hooks: hooks.map(|hooks| Arc::new(hooks) as _),
-        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }.for_mediator(&[]),
+        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }.for_mediator(),
     })?;
     Ok((paused, live, mediator))
 }

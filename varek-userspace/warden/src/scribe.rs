@@ -133,6 +133,9 @@ impl Desk {
 }
 
 fn refused_by_rules<'a>(solver: &Solver, ruling: &Ruling, decision: Decision<'a>) -> Decision<'a> {
+    if decision.question().is_some_and(|question| solver.is_outside_plan(&question)) {
+        return Decision { verdict: Verdict::Satisfied, rule: None, reason: Reason::OutsidePlan, ..decision };
+    }
     let layer = ruling.rule.and_then(|rule| solver.layers().0.get(rule.layer as usize));
     let reason = match layer.map(|layer| layer.role) {
         Some(Role::Keystone) => Reason::ProtectedObject,

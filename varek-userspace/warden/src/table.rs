@@ -19,6 +19,7 @@ const HEADING: &str = concat!("varek-table 1 ", env!("CARGO_PKG_VERSION"), "\n")
 const MAX_CACHED_BYTES: usize = 128 << 20;
 const LARGE_BYTES: usize = 4 << 20;
 
+#[derive(Clone)]
 pub struct Table {
     pub compiled: Compiled,
     pub digest: String,
@@ -63,7 +64,7 @@ impl Table {
     }
 
     /// Call once the daemon has accepted it. A cache that cannot be written costs only time.
-    pub fn keep(self) {
+    pub fn keep(&self) {
         let Some((path, folder)) = self.uncached.as_ref().and_then(|path| Some((path, path.parent()?)))
         else {
             return;

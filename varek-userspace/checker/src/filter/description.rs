@@ -61,6 +61,7 @@ pub enum Class {
     Connect,
     Bind,
     Send,
+    Signal,
     /// `ptrace`: always routed, so that its refusal can be reported.
     Trace,
 }
@@ -74,6 +75,18 @@ pub enum OpenFlags {
 }
 
 impl Call {
+    /// How the call is treated with these arguments.
+    pub fn treatment(&self, arguments: [u64; 6]) -> Treatment {
+        let holds = |test: &Test| {
+            let word = match test.word {
+                Word::Low(argument) => arguments[usize::from(argument)] as u32,
+                Word::High(argument) => (arguments[usize::from(argument)] >> 32) as u32,
+            };
+            (word & test.mask == test.value) == test.equal
+        };
+        self.cases.iter().find(|case| case.0.iter().all(holds)).map_or(self.otherwise, |case| case.1)
+    }
+
     /// The class under which some form of this call can reach the mediator.
     pub fn class(&self) -> Option<Class> {
         self.cases.iter().map(|case| case.1).chain([self.otherwise]).find_map(|treatment| match treatment {

@@ -7,6 +7,7 @@ mod init;
 mod loosened;
 mod packs;
 mod selection;
+mod servers;
 mod show;
 mod suggest;
 mod why;

@@ -8,6 +8,8 @@ use anyhow::Context;
 use varek_policy::{Effective, Places, Request, assemble};
 use varek_sandbox::Account;
 
+use super::servers::{self, Server};
+
 #[derive(Clone, Default, clap::Args)]
 pub struct Selection {
     /// A policy file, or a pack's name [default: the configured one, or else the baseline]
@@ -22,6 +24,9 @@ pub struct Selection {
     /// A line to put in front of the policy; may be repeated
     #[arg(long, value_name = "LINE")]
     rule: Vec<OsString>,
+    /// Confine a local MCP server: it gets only the system's programs and libraries, and its `for=NAME` rules
+    #[arg(long, value_name = "NAME=PATH", value_parser = Server::parse)]
+    mcp: Vec<Server>,
     /// A policy that every call must satisfy as well, besides /etc/varek/ceiling.policy
     #[arg(long, value_name = "FILE")]
     ceiling: Option<PathBuf>,
@@ -41,7 +46,7 @@ impl Selection {
         Ok(Request {
             policy: if self.baseline { Some("baseline".into()) } else { self.policy },
             profiles: self.profile,
-            rules: self.rule,
+            rules: servers::around(&self.mcp, self.rule),
             ceiling: self.ceiling,
             uid: account.identity.uid,
             home: account.home.clone(),

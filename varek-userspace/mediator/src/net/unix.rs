@@ -23,18 +23,19 @@ use crate::view::{link_to, open_without_links};
 /// The socket files that the run has bound. Each is held open, so that no other file can get its number.
 #[derive(Default)]
 pub struct OwnSockets {
-    files: HashMap<Inode, OwnedFd>,
+    /// Each with the party that bound it.
+    files: HashMap<Inode, (OwnedFd, u32)>,
     /// How many were left after the last sweep.
     kept: usize,
 }
 
 impl OwnSockets {
-    fn add(&mut self, file: OwnedFd) -> Result<()> {
+    fn add(&mut self, file: OwnedFd, party: u32) -> Result<()> {
         if self.files.len() >= 2 * self.kept.max(8) {
-            self.files.retain(|_, file| is_served(file));
+            self.files.retain(|_, (file, _)| is_served(file));
             self.kept = self.files.len();
         }
-        self.files.insert(Status::of(file.as_fd())?.inode, file);
+        self.files.insert(Status::of(file.as_fd())?.inode, (file, party));
         Ok(())
     }
 }
@@ -73,7 +74,8 @@ impl Request<'_> {
             Unix::Path(path) => path,
         };
         let peer = self.find(self.start(libc::AT_FDCWD, target)?.as_ref(), target, true)?;
-        if lock(&self.run.network.own_unix).files.contains_key(&peer.status.inode) {
+        let binder = lock(&self.run.network.own_unix).files.get(&peer.status.inode).map(|(_, party)| *party);
+        if binder == Some(self.actor.party) {
             return act(&address_of(&peer.fd));
         }
         let (path, resolved) = (peer.name.text(), [b"unix:", peer.name.text()].concat());
@@ -91,7 +93,8 @@ impl Request<'_> {
         let target = match address::unix(address)? {
             Unix::Abstract(name) => {
                 self.ensure_private(Action::Bind, socket, name)?;
-                return sockets::bind(socket.as_fd(), address).map(Reply::zero);
+                let bind = || sockets::bind(socket.as_fd(), address);
+                return self.bind_abstract(socket.as_fd(), name, bind).map(Reply::zero);
             }
             Unix::Path(path) => path,
         };
@@ -111,7 +114,7 @@ impl Request<'_> {
             else {
                 return Ok(Reply::Value(0));
             };
-            lock(&self.run.network.own_unix).add(file).map(Reply::zero)
+            lock(&self.run.network.own_unix).add(file, self.actor.party).map(Reply::zero)
         })
     }
 
@@ -143,9 +146,11 @@ impl Request<'_> {
         bound
     }
 
-    /// Abstract names belong to a network namespace, and no rule speaks of them: only the run's own will do.
+    /// Abstract names belong to a network namespace, and no rule speaks of them: only the caller's own will do.
     fn ensure_private(&self, action: Action, socket: &Socket, name: &[u8]) -> Result<()> {
-        if self.run.network.home_of(socket).is_some() {
+        if self.run.network.home_of(socket).is_some()
+            && (action == Action::Bind || self.owns_abstract(name)?)
+        {
             return Ok(());
         }
         let resolved = [b"unix:@", name].concat();

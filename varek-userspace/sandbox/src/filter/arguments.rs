@@ -82,6 +82,13 @@ pub const UNSHARE: &[Case] = &[Case(&[has_any(0, NEW_NAMESPACES | libc::CLONE_NE
 /// A newer listener would get the calls meant for the mediator.
 pub const SECCOMP: &[Case] = &[Case(&[has_any(1, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as i32)], FORBID)];
 
+/// A file's owner is sent signals for it.
+pub const FCNTL: &[Case] = &[
+    Case(&[is(1, libc::F_SETOWN)], Route(Class::Signal)),
+    Case(&[is(1, F_SETOWN_EX)], Route(Class::Signal)),
+];
+pub const ON_ITSELF: &[Case] = &[Case(&[is(0, 0)], Allow)];
+
 const fn request(number: u32) -> Test {
     masked(1, u32::MAX, number)
 }
@@ -98,6 +105,8 @@ pub const IOCTL: &[Case] = &[
     Case(&[request(libc::TIOCCONS as u32)], FORBID),
     Case(&[request(libc::TIOCSETD as u32)], FORBID),
     Case(&[family(b'T')], Allow),
+    Case(&[request(FIOSETOWN)], Route(Class::Signal)),
+    Case(&[request(SIOCSPGRP)], Route(Class::Signal)),
     // The console's keyboard, whose keys can be bound to any text. Its requests have no size or direction.
     Case(&[masked(1, 0xffff_ff00, (b'K' as u32) << 8)], FORBID),
     // File systems' requests that only read, or that need a descriptor open for writing.
@@ -122,5 +131,8 @@ pub const IOCTL: &[Case] = &[
     Case(&[family(0xf5)], FORBID), // F2FS
 ];
 
+const F_SETOWN_EX: i32 = 15;
+const FIOSETOWN: u32 = 0x8901;
+const SIOCSPGRP: u32 = 0x8902;
 const FS_IOC_FIEMAP: u32 = 0xc020_660b;
 const FS_IOC_FSGETXATTR: u32 = 0x801c_581f;

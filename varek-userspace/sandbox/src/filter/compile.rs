@@ -88,6 +88,7 @@ impl Compiler<'_> {
             Treatment::Route(Class::Connect) => self.placement.connects,
             Treatment::Route(Class::Bind) => self.placement.binds,
             Treatment::Route(Class::Send) => self.placement.sends,
+            Treatment::Route(Class::Signal) => self.placement.signals,
             Treatment::Route(Class::Trace) => true,
         };
         if routed { NOTIFY } else { ALLOW }

@@ -47,6 +47,10 @@ pub const COMMON: &[Call] = calls! {
     [SYS_sendto] (arguments::SENDTO) => Route(Class::Send);
     [SYS_sendmsg] (arguments::SENDMSG) => Route(Class::Send);
     [SYS_sendmmsg] (arguments::SENDMMSG) => Route(Class::Send);
+    [SYS_kill SYS_tkill SYS_tgkill SYS_rt_sigqueueinfo SYS_rt_tgsigqueueinfo SYS_pidfd_send_signal]
+        => Route(Class::Signal);
+    [SYS_fcntl] (arguments::FCNTL) => Allow;
+    [SYS_prlimit64] (arguments::ON_ITSELF) => Route(Class::Signal);
     [SYS_ptrace] => Route(Class::Trace);
 
     // Safe with some arguments.
@@ -61,7 +65,7 @@ pub const COMMON: &[Call] = calls! {
 
     // Descriptors already held. Changing folder confers no access.
     [SYS_read SYS_write SYS_readv SYS_writev SYS_pread64 SYS_pwrite64 SYS_preadv SYS_pwritev SYS_preadv2
-     SYS_pwritev2 SYS_lseek SYS_close SYS_close_range SYS_dup SYS_dup3 SYS_fcntl SYS_flock SYS_getdents64
+     SYS_pwritev2 SYS_lseek SYS_close SYS_close_range SYS_dup SYS_dup3 SYS_flock SYS_getdents64
      SYS_sendfile SYS_splice SYS_tee SYS_vmsplice SYS_copy_file_range SYS_fallocate SYS_fadvise64 SYS_readahead
      SYS_fsync SYS_fdatasync SYS_sync SYS_syncfs SYS_chdir SYS_fchdir SYS_getcwd SYS_umask
      SYS_io_setup SYS_io_destroy SYS_io_submit SYS_io_cancel SYS_io_getevents
@@ -77,10 +81,10 @@ pub const COMMON: &[Call] = calls! {
      SYS_set_mempolicy SYS_set_mempolicy_home_node SYS_migrate_pages SYS_move_pages] => Allow;
     // Processes and signals, which the PID namespace and the run's own process group contain.
     [SYS_exit SYS_exit_group SYS_wait4 SYS_waitid SYS_getpid SYS_getppid SYS_gettid SYS_set_tid_address SYS_rseq
-     SYS_getpgid SYS_setpgid SYS_getsid SYS_setsid SYS_prctl SYS_prlimit64 SYS_getrusage SYS_times SYS_getcpu
-     SYS_kill SYS_tkill SYS_tgkill SYS_pidfd_open SYS_pidfd_send_signal SYS_process_mrelease SYS_sigaltstack
+     SYS_getpgid SYS_setpgid SYS_getsid SYS_setsid SYS_prctl SYS_getrusage SYS_times SYS_getcpu
+     SYS_pidfd_open SYS_process_mrelease SYS_sigaltstack
      SYS_rt_sigaction SYS_rt_sigprocmask SYS_rt_sigreturn SYS_rt_sigpending SYS_rt_sigsuspend
-     SYS_rt_sigtimedwait SYS_rt_sigqueueinfo SYS_rt_tgsigqueueinfo
+     SYS_rt_sigtimedwait
      SYS_sched_yield SYS_sched_getaffinity SYS_sched_setaffinity SYS_sched_getattr SYS_sched_setattr
      SYS_sched_getparam SYS_sched_setparam SYS_sched_getscheduler SYS_sched_setscheduler
      SYS_sched_get_priority_max SYS_sched_get_priority_min SYS_sched_rr_get_interval

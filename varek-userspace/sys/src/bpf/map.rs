@@ -12,6 +12,7 @@ const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP_ELEM: u32 = 1;
 const MAP_UPDATE_ELEM: u32 = 2;
 const MAP_DELETE_ELEM: u32 = 3;
+const MAP_GET_NEXT_KEY: u32 = 4;
 const OBJ_PIN: u32 = 6;
 const OBJ_GET: u32 = 7;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
@@ -142,6 +143,25 @@ impl Map {
     pub fn remove(&self, key: &impl Pod) -> io::Result<bool> {
         // SAFETY: this command takes no value.
         unsafe { self.on_element(MAP_DELETE_ELEM, key, std::ptr::null_mut()) }
+    }
+
+    /// Nothing may be removed meanwhile, or keys can come twice.
+    pub fn keys<K: Pod>(&self) -> io::Result<Vec<K>> {
+        if size_of::<K>() != self.key_size {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        let mut keys: Vec<K> = Vec::new();
+        loop {
+            let mut next = K::zeroed();
+            let last = keys.last().map_or(std::ptr::null(), std::ptr::from_ref);
+            let mut attributes = [self.fd.as_raw_fd() as u64, last as u64, &raw mut next as u64];
+            // SAFETY: both keys have the map's key size and outlive the call; a null one asks for the first.
+            match unsafe { bpf(MAP_GET_NEXT_KEY, &mut attributes) } {
+                Ok(_) => keys.push(next),
+                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(keys),
+                Err(error) => return Err(error),
+            }
+        }
     }
 
     /// Forbids every later write from userspace.

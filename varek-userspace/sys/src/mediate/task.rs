@@ -27,3 +27,8 @@ pub fn file_size_limit(tid: u32) -> nix::Result<u64> {
     })?;
     Ok(limit.rlim_cur)
 }
+
+pub fn signal_process(pid: u32, signal: i32) -> nix::Result<()> {
+    // SAFETY: both arguments are integers.
+    Errno::result(unsafe { libc::kill(pid.cast_signed(), signal) }).map(drop)
+}

@@ -12,19 +12,31 @@ pub enum Stop {
     Group,
     /// It has a new program, which has not run yet.
     Exec,
-    /// It is new, made a new one, or was continued.
+    /// It made a new thread or process.
+    Fork,
+    /// It is new, or was continued.
     Other,
 }
 
 /// Waits for one of the calling thread's own tracees. `ECHILD` means that none is left.
 pub fn wait() -> nix::Result<(u32, Stop)> {
-    let mut status = 0;
+    wait_with(0)
+}
+
+/// As [`wait`], but `None` at once if no tracee needs attention.
+pub fn poll() -> nix::Result<Option<(u32, Stop)>> {
+    wait_with(libc::WNOHANG).map(|found| (found.0 != 0).then_some(found))
+}
+
+fn wait_with(flags: i32) -> nix::Result<(u32, Stop)> {
+    let (mut status, flags) = (0, flags | libc::__WALL | libc::__WNOTHREAD);
     // SAFETY: the kernel writes one `int`.
-    let tid = Errno::result(unsafe { libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD) })?;
+    let tid = Errno::result(unsafe { libc::waitpid(-1, &mut status, flags) })?;
     let stop = match (status >> 16, libc::WSTOPSIG(status)) {
         _ if !libc::WIFSTOPPED(status) => Stop::Ended,
         (0, signal) => Stop::Signal(signal),
         (libc::PTRACE_EVENT_EXEC, _) => Stop::Exec,
+        (libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE, _) => Stop::Fork,
         (libc::PTRACE_EVENT_STOP, signal) if signal != libc::SIGTRAP => Stop::Group,
         _ => Stop::Other,
     };
