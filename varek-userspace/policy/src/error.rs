@@ -28,7 +28,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn file(action: &'static str, path: &Path, cause: io::Error) -> Self {
+    pub fn file(action: &'static str, path: &Path, cause: io::Error) -> Self {
         Self::File { action, path: shown(path), cause }
     }
 }
@@ -65,7 +65,7 @@ pub(crate) fn is_invisible(letter: char) -> bool {
 
 /// Something wrong within one line.
 #[derive(Debug)]
-pub(crate) struct Fault {
+pub struct Fault {
     pub span: Range<usize>,
     pub reason: String,
     pub fix: Option<String>,
@@ -136,7 +136,7 @@ impl SourceCode for Excerpt {
 }
 
 /// "did you mean" for a near miss, and otherwise the list.
-pub(crate) fn choose_from(given: &str, choices: &[&str]) -> String {
+pub fn choose_from(given: &str, choices: &[&str]) -> String {
     let given = given.to_ascii_lowercase();
     let distance = |choice: &&str| strsim::damerau_levenshtein(&given, &choice.to_ascii_lowercase());
     match choices.iter().copied().min_by_key(distance) {

@@ -1,6 +1,6 @@
 //! Answers one question at a time, from the rules themselves, and says why.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use varek_checker::{Certificate, Step, Witness};
 use varek_common::address::Endpoint;
@@ -19,6 +19,8 @@ pub struct Solver {
     index: Index,
     pub(crate) speaks: Vec<Speaks>,
     beneath: Beneath,
+    /// The same layers without the plan's, once a refusal has needed them.
+    pub(crate) unheld: OnceLock<Box<Solver>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +41,13 @@ impl Ruling {
 impl Solver {
     pub fn new(layers: Arc<Layers>) -> Self {
         let speaks = layers.0.iter().map(Speaks::of).collect();
-        Self { index: Index::new(&layers), speaks, layers, beneath: Beneath::default() }
+        Self {
+            index: Index::new(&layers),
+            speaks,
+            layers,
+            beneath: Beneath::default(),
+            unheld: OnceLock::new(),
+        }
     }
 
     pub fn layers(&self) -> &Arc<Layers> {
@@ -162,7 +170,7 @@ impl<'a> Found<'a> {
     fn launch(&self, first: bool, holds: impl Fn(&Rule) -> bool) -> Ruling {
         self.combine(
             |layer| self.first(layer, Kind::Exec, &holds),
-            |layer| first && self.layers.0[layer].role == Role::Policy,
+            |layer| first && self.layers.0[layer].role.admits_first_launch(),
         )
     }
 

@@ -28,6 +28,10 @@ pub fn witness(pattern: &Pattern, text: &[u8]) -> Option<Witness> {
     }
 }
 
+pub fn matches(pattern: &Pattern, text: &[u8]) -> bool {
+    witness(pattern, text).is_some()
+}
+
 /// Backtracking that tries each wildcard's each end once, so that the cost is tokens times bytes.
 struct Search<'a> {
     tokens: &'a [Token],

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 use varek_common::table::Rights;
-use varek_policy::{Layer, Role};
+use varek_policy::Layer;
 
 use crate::residual::{Effect, Positions, outcome};
 
@@ -47,7 +47,7 @@ impl Label {
             })
         };
         let allowed = |met, first_launch: bool| {
-            let exempt = |layer: &Layer| first_launch && layer.role == Role::Policy;
+            let exempt = |layer: &Layer| first_launch && layer.role.admits_first_launch();
             launches(met)
                 .zip(layers)
                 .all(|(bits, layer)| bits == ALLOW_LAUNCH || (bits == 0 && exempt(layer)))

@@ -27,10 +27,6 @@ pub fn place(layers: &Layers, settings: &Settings, table: Option<&Compiled>) -> 
             None,
         ));
     }
-    if !settings.subagents.is_empty() {
-        placed.placement.launches = true;
-        placed.causes.push(("launches", "a launch can start a sub-agent", None));
-    }
     if settings.subagents.iter().any(|declared| declared.confined) {
         placed.placement.signals = true;
         placed.causes.push(("signals", "a confined sub-agent may signal only its own processes", None));

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use serde_json::json;
 use varek_common::flags;
-use varek_policy::{Effective, Layers, Lookups, Probe, Role, printable};
+use varek_policy::{Layers, Lookups, Probe, Role, printable};
 use varek_solver::{Widening, diff};
 
 use super::{Selection, answer};

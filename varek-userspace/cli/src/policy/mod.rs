@@ -18,7 +18,7 @@ pub use advice::Adviser;
 pub use selection::Selection;
 use serde_json::{Value, json};
 pub use show::describe;
-use varek_policy::{Layers, Origin, Role, RuleId};
+use varek_policy::{Layers, Origin, Role, RuleId, cite};
 
 use crate::print;
 
@@ -78,16 +78,6 @@ fn answer(yes: bool, lines: &[String], json: Option<Value>) -> anyhow::Result<Ex
 
 fn rule_at(layers: &Layers, id: Option<RuleId>) -> Option<(Role, &Origin)> {
     Some((layers.0.get(id?.layer as usize)?.role, &layers.rule(id?)?.origin))
-}
-
-/// `FILE:LINE: RULE`.
-fn cite(origin: &Origin) -> String {
-    let rule = origin.text.split_whitespace().collect::<Vec<_>>().join(" ");
-    let rule = if origin.text.contains('"') && !origin.is_built_in() { &origin.text } else { &rule };
-    match origin.line {
-        0 => format!("{}: {rule}", origin.file),
-        line => format!("{}:{line}: {rule}", origin.file),
-    }
 }
 
 fn rule_json((layer, origin): (Role, &Origin)) -> Value {

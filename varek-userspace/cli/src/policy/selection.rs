@@ -65,7 +65,7 @@ impl Selection {
         self.request(&account, &places)
     }
 
-    pub(super) fn load(self) -> anyhow::Result<Effective> {
+    pub fn load(self) -> anyhow::Result<Effective> {
         Ok(assemble(&self.usual_request()?)?)
     }
 }

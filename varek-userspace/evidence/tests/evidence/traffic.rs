@@ -7,7 +7,9 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 use varek_common::Action;
 use varek_evidence::*;
-use varek_policy::{Confined, Layers, McpServer, Proxy, Role, SubAgent, Verdict, parse_layer};
+use varek_policy::{
+    Confined, Kind, Layers, McpServer, Pattern, Proxy, Role, Rule, SubAgent, Token, Verdict, parse_layer,
+};
 use varek_solver::Solver;
 
 use crate::exports::{bom, ocsf};
@@ -28,7 +30,12 @@ const PLAN: &str = "action a file_open /work/\n";
 fn held_policy() -> Policy {
     let own = parse_layer(Role::Policy, "p", RULES.as_bytes()).unwrap();
     let planned = "allow path /\nallow exec prefix /\nallow host api.example.com\nallow mcp https://api.example.com/mcp *";
-    let plan = parse_layer(Role::Plan, "plan", planned.as_bytes()).unwrap();
+    let mut plan = parse_layer(Role::Plan, "plan", planned.as_bytes()).unwrap();
+    plan.rules.push(Rule {
+        kind: Kind::Credential,
+        patterns: vec![Pattern(vec![Token::Any])],
+        ..plan.rules[0].clone()
+    });
     let layers = |subject| Arc::new(Layers(vec![own.for_subject(subject), plan.clone()]));
     let mut policy =
         Policy { layers: layers(None), sha256: sha256_hex(RULES.as_bytes()), ..Policy::default() };

@@ -3,6 +3,7 @@
 mod bounds;
 mod derive;
 mod egress;
+mod held;
 mod keystone;
 mod subjects;
 mod trust;
@@ -82,6 +83,8 @@ pub struct Effective {
     /// What the user should hear before the run, a line each, safe to print.
     pub notices: Vec<String>,
     resolving: egress::Resolving,
+    /// The rules of a held plan, for each subject.
+    held: Vec<Vec<Rule>>,
 }
 
 impl Effective {
@@ -97,14 +100,15 @@ impl Effective {
         all.any(|layers| layers.need_egress(&self.settings))
     }
 
-    /// Ends each subject's layers with a [`Role::Plan`] layer of the rules given for its name and present layers.
-    pub fn hold(&mut self, mut rules: impl FnMut(Option<&str>, &Layers) -> Vec<Rule>) {
-        let confined = self.confined.iter_mut().map(|subject| (Some(&*subject.name), &mut subject.layers));
-        for (name, layers) in [(None, &mut self.enforced)].into_iter().chain(confined) {
-            // In front, since a plan's layer may end by denying everything.
-            let rules = [self.resolving.views.clone(), rules(name, layers)].concat();
-            Arc::make_mut(layers).0.push(Layer { role: Role::Plan, rules });
+    fn resolve_if_needed(&mut self, request: &Request, site: &Site) -> Result<(), Error> {
+        if self.needs_egress() {
+            self.resolving = egress::Resolving::new(request, site, &self.settings)?;
+            let confined = self.confined.iter_mut().map(|subject| &mut subject.layers);
+            for layers in confined.chain(&mut self.shadow).chain([&mut self.enforced]) {
+                Arc::make_mut(layers).0.iter_mut().for_each(|layer| self.resolving.extend(layer));
+            }
         }
+        Ok(())
     }
 }
 
@@ -189,14 +193,9 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
         folders,
         notices,
         resolving: egress::Resolving::default(),
+        held: Vec::new(),
     };
-    if effective.needs_egress() {
-        effective.resolving = egress::Resolving::new(request, &site, &effective.settings)?;
-        let confined = effective.confined.iter_mut().map(|subject| &mut subject.layers);
-        for layers in confined.chain(&mut effective.shadow).chain([&mut effective.enforced]) {
-            Arc::make_mut(layers).0.iter_mut().for_each(|layer| effective.resolving.extend(layer));
-        }
-    }
+    effective.resolve_if_needed(request, &site)?;
     Ok(effective)
 }
 

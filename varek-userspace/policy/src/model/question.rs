@@ -17,7 +17,7 @@ pub enum Question<'a> {
     Lookup {
         path: &'a [u8],
     },
-    /// A launch; `argv` includes the zeroth. The `first` of a run needs no allow in the policy layer, but a deny holds.
+    /// A launch; `argv` includes the zeroth. The `first` of a run needs no allow in policy or plan, but a deny holds.
     Exec {
         path: &'a [u8],
         argv: &'a [Vec<u8>],

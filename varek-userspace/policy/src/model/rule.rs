@@ -30,10 +30,17 @@ pub enum Role {
     /// VAREK's own keys, state, streams, sockets and the policy in force.
     Keystone,
     Ceiling,
-    /// The run's own policy: the only layer in which the first command needs no exec rule.
+    /// The run's own policy.
     Policy,
     /// What a held plan's steps cover. It comes last.
     Plan,
+}
+
+impl Role {
+    /// Whether the run's first command needs no exec rule in such a layer.
+    pub fn admits_first_launch(self) -> bool {
+        matches!(self, Self::Policy | Self::Plan)
+    }
 }
 
 /// A rule's position in [`Layers`].
@@ -76,6 +83,16 @@ pub struct Origin {
     /// The statement without its comment.
     pub text: String,
     pub because: Option<String>,
+}
+
+/// `FILE:LINE: RULE`.
+pub fn cite(origin: &Origin) -> String {
+    let rule = origin.text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let rule = if origin.text.contains('"') && !origin.is_built_in() { &origin.text } else { &rule };
+    match origin.line {
+        0 => format!("{}: {rule}", origin.file),
+        line => format!("{}:{line}: {rule}", origin.file),
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

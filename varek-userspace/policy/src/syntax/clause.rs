@@ -6,7 +6,8 @@ use super::lexer::Word;
 use crate::FlagTest;
 use crate::error::Fault;
 
-const BITS: &[(&str, u32)] = &[
+/// The open flags by name, a bit each.
+pub const BITS: &[(&str, u32)] = &[
     ("O_CREAT", flags::CREAT),
     ("O_EXCL", flags::EXCL),
     ("O_NOCTTY", flags::NOCTTY),

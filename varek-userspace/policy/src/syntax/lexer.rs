@@ -13,7 +13,7 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub(crate) type Variables = [(&'static str, Vec<u8>)];
 
 /// The numbered lines of a text file, or an error if it was saved in a way that would be misread.
-pub(crate) fn lines<'a>(
+pub fn lines<'a>(
     file: &'a str,
     text: &'a [u8],
 ) -> impl Iterator<Item = Result<(u32, &'a [u8]), Error>> {

@@ -15,7 +15,7 @@ fn every_example_is_a_real_widening_and_no_sampled_one_is_missed() {
         let widens = |question| naive::allows(&new, question) && !naive::allows(&old, question);
         if let Some(widening) = diff(&old, &new).unwrap() {
             wider += 1;
-            let question = widening.question().unwrap();
+            let question = widening.question();
             assert!(naive::allows(&new, question) && !naive::allows(&old, question), "{widening:?}");
             if let Question::Open { path, .. } | Question::Lookup { path } | Question::Exec { path, .. } =
                 question
@@ -57,7 +57,11 @@ fn diff_prints_the_plainest_example() {
         ),
         ("allow host 127.0.0.1:80", "allow host 0.0.0.0:80", None),
         ("", "allow listen 0.0.0.0:80", call(Access::Listen, "0.0.0.0:80", &[])),
-        ("allow host a.example:443", "allow host a.example", Some(Widening::Name(b"a.example:1".into()))),
+        (
+            "allow host a.example:443",
+            "allow host a.example",
+            Some(Widening::Call(Probe::Host { name: "a.example".into(), port: 1 })),
+        ),
         ("allow host a.example", "allow host a.example:443", None),
         (&format!("deny exec /git argv push\n{git}"), git, call(Access::Exec, "/git", &["push"])),
         (&format!("deny exec /git argv push\n{git}"), &format!("deny exec /git argv pu*\n{git}"), None),

@@ -67,7 +67,9 @@ fn in_layer(layers: &Layers, layer: &Layer, question: Question) -> Verdict {
             match first(layer, Kind::Exec, path, |rule| {
                 in_order(&rule.argv, argv.get(1..).unwrap_or_default())
             }) {
-                None if first_launch && layer.role == Role::Policy => return Verdict::Satisfied,
+                None if first_launch && matches!(layer.role, Role::Policy | Role::Plan) => {
+                    return Verdict::Satisfied;
+                }
                 rule => rule,
             }
         }

@@ -100,9 +100,13 @@ fn allows(layers: &Layers, question: Question) -> String {
                 opens(naive::words().collect())
             )
         }
-        Question::Exec { first: exempt, .. } => {
-            first(layer, Kind::Exec, |_| true, allow, exempt && layer.role == Role::Policy)
-        }
+        Question::Exec { first: exempt, .. } => first(
+            layer,
+            Kind::Exec,
+            |_| true,
+            allow,
+            exempt && matches!(layer.role, Role::Policy | Role::Plan),
+        ),
         Question::Map { .. } => {
             let [allowed, undenied] =
                 [false, true].map(|otherwise| first(layer, Kind::Exec, |_| true, allow, otherwise));
