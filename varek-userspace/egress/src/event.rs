@@ -123,9 +123,11 @@ pub struct DnsQuestion {
     /// The subject in whose layers `rule` lies.
     pub subject: usize,
     pub rule: Option<(u32, u32)>,
-    /// `dns_stub` if it was answered; else `dns_refused`, `dns_names_budget`, `dns_rate_budget` or `revoked`.
+    /// `dns_stub` if it was answered; else `dns_refused` or `revoked`.
     pub reason: String,
-    /// `addresses`, `synthetic`, `nodata`, `nxdomain` or `servfail`.
+    /// Of a refusal, such as the budget that is spent.
+    pub why: Option<String>,
+    /// `addresses`, `synthetic`, `nodata`, `nxdomain` or `servfail`; `proxy` where the proxy asked, to dial.
     pub answer: String,
     /// Whether it counted against `names=`, and against `rate=`.
     pub new: bool,

@@ -6,9 +6,24 @@
 mod config;
 mod event;
 mod handle;
+mod names;
 mod process;
+mod proxy;
+mod refusal;
 mod resolutions;
+mod rules;
+mod secrets;
+mod shared;
+mod tls;
 mod wire;
+
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::path::Path;
+
+use ring::rand::{SecureRandom, SystemRandom};
+use tokio::io::{AsyncRead, AsyncWrite};
+use zeroize::Zeroizing;
 
 pub use config::*;
 pub use event::*;
@@ -19,4 +34,40 @@ pub use resolutions::Resolutions;
 /// A panic ends one connection; it must not take every other with it.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Ends as a sentence for the user.
+type Failure = Box<dyn std::error::Error + Send + Sync>;
+
+trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Send + Unpin> Stream for S {}
+
+/// A small text file that may hold a secret, without its byte-order mark.
+fn read_text(path: &Path) -> Result<Zeroizing<String>, Failure> {
+    const LIMIT: u64 = 16 << 20;
+    let read = || {
+        let file = std::fs::File::open(path)?;
+        // Growing would leave copies behind.
+        let mut text = Zeroizing::new(String::with_capacity(file.metadata()?.len().min(LIMIT) as usize + 64));
+        match file.take(LIMIT + 1).read_to_string(&mut text)? as u64 {
+            ..=LIMIT => Ok(Zeroizing::new(text.trim_start_matches('\u{feff}').to_owned())),
+            _ => Err(io::Error::other("it is over 16 MiB")),
+        }
+    };
+    read().map_err(|error| format!("cannot read {}: {error}", path.display()).into())
+}
+
+fn random<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    SystemRandom::new().fill(&mut bytes).map_err(|_| io::Error::other("the kernel gave no random bytes"))?;
+    Ok(bytes)
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}
+
+fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
 }

@@ -1,0 +1,251 @@
+//! Deciding one request of an inspected connection.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Either, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::SendRequest;
+use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE};
+use hyper::http::request::Parts;
+use hyper::{Method, Request, Response};
+use hyper_util::rt::TokioIo;
+use varek_checker::{Call, Certified};
+use varek_evidence::Reason;
+use varek_policy::{Layers, Question, Role, mcp_object, request_object};
+
+use super::body::{Limit, Tally, Upload};
+use super::dial::{Reach, Server};
+use super::mcp;
+use super::visit::{Draft, Visit};
+use crate::refusal::Refusal;
+use crate::rules::{Permit, cite};
+use crate::secrets::{names_server, token};
+use crate::{Action, Stream};
+
+/// Of MCP calls that are being read, beyond the limit of the call at hand.
+const MAX_HELD: u64 = 256 << 20;
+
+type Outgoing = Request<Either<Upload, Full<Bytes>>>;
+
+/// A request's object, or an MCP call's.
+#[derive(Clone)]
+pub struct Asking {
+    object: String,
+    mcp: bool,
+}
+
+impl Call for Asking {
+    fn questions(&self) -> impl Iterator<Item = Question<'_>> {
+        let object = self.object.as_bytes();
+        std::iter::once(if self.mcp { Question::Mcp { object } } else { Question::Request { object } })
+    }
+}
+
+/// A request that has been certified and recorded. Nothing else can be sent to a server.
+pub struct Allowed {
+    pub request: Outgoing,
+    /// It also bounds what the client may send after an upgrade.
+    pub limit: Option<Limit>,
+    /// `None` for a host that is not inspected, whose connection's certificate covers every request.
+    _certified: Option<Certified<Asking>>,
+}
+
+/// HTTP over a certified connection.
+pub struct Link(SendRequest<Either<Upload, Full<Bytes>>>);
+
+impl Link {
+    /// The future drives the connection.
+    pub async fn new(
+        server: Server<Box<dyn Stream>>,
+    ) -> hyper::Result<(Self, impl Future<Output = hyper::Result<()>>)> {
+        let mut builder = hyper::client::conn::http1::Builder::new();
+        let (sender, connection) =
+            builder.preserve_header_case(true).handshake(TokioIo::new(server.stream)).await?;
+        Ok((Self(sender), connection.with_upgrades()))
+    }
+
+    pub async fn is_usable(&mut self) -> bool {
+        self.0.ready().await.is_ok()
+    }
+
+    pub async fn send(&mut self, allowed: Allowed) -> hyper::Result<Response<Incoming>> {
+        self.0.send_request(allowed.request).await
+    }
+}
+
+pub struct Inspection<'a> {
+    pub visit: &'a Arc<Visit>,
+    pub reach: &'a Reach,
+    pub scheme: &'a str,
+    /// The path and query, as sent.
+    pub target: &'a str,
+}
+
+impl Inspection<'_> {
+    /// Records an allowed request; a refusal is the caller's to record, with `draft`.
+    pub async fn decide(
+        &self,
+        draft: &mut Draft,
+        mut head: Parts,
+        mut upload: Upload,
+    ) -> Result<Allowed, Refusal> {
+        let Self { visit, reach, scheme, target } = *self;
+        if visit.shared.settings.proxy.as_ref().is_some_and(|proxy| !proxy.inspects(&reach.name)) {
+            let request = Request::from_parts(head, Either::Left(upload));
+            return Ok(Allowed { request, limit: None, _certified: None });
+        }
+        let method = head.method.as_str();
+        if method.len() > 20 || !method.bytes().all(|byte| byte.is_ascii_uppercase()) {
+            return Err(Refusal::new(Reason::MalformedRequest, "a method is 1 to 20 capital letters"));
+        }
+        varek_policy::check_target(target).map_err(|why| Refusal::new(Reason::MalformedRequest, why))?;
+        draft.decision.resolved = request_object(method, scheme, &reach.name, reach.port, target);
+        let url = format!("{scheme}://{reach}{}", target.split('?').next().unwrap_or_default());
+        let rules = visit.shared.rules();
+        let layers = rules
+            .layers(visit.caller.subject)
+            .filter(|layers| layers.mcp_urls().any(|ours| alike(ours, &url)));
+        if layers.is_some() {
+            // Calls inside a WebSocket could not be decided.
+            head.headers.remove(UPGRADE);
+        }
+        let mut whole = None;
+        if let Some(layers) = layers.filter(|_| head.method == Method::POST) {
+            draft.decision.action = Action::Mcp;
+            whole = Some(self.read_call(draft, layers, &url, &mut head, &mut upload).await?);
+        }
+        let asking = Asking { object: draft.decision.resolved.clone(), mcp: whole.is_some() };
+        let permit = visit.judge(draft, asking)?;
+
+        let limit = limit(&permit, whole.is_some());
+        limit.iter().try_for_each(|limit| limit.check(upload.claimed.load(Ordering::Relaxed)))?;
+        let own = permit.rules().find(|(role, _)| *role == Role::Policy && permit.waived.is_none());
+        let used = own.and_then(|(_, rule)| rule.options.credential.as_ref());
+        let used =
+            used.filter(|used| !used.optional || visit.shared.credentials.is_asked_for(used, &head.headers));
+        if layers.is_some()
+            && !used.is_some_and(|used| used.header.eq_ignore_ascii_case(AUTHORIZATION.as_str()))
+        {
+            self.check_own_token(&url, &head)?;
+        }
+        if let Some(used) = used {
+            draft.decision.credential = Some((used.name.clone(), used.header.clone()));
+            if head.method == Method::TRACE {
+                return Err(Refusal::new(Reason::CredentialRefused, "TRACE would send the credential back"));
+            }
+            visit.shared.credentials.substitute(used, &url, &mut head.headers)?;
+        }
+
+        let reason = if whole.is_some() { Reason::McpAllowed } else { Reason::RequestAllowed };
+        let _certified = Some(visit.allow(draft.clone(), permit, reason)?);
+        let body = match whole {
+            Some(bytes) => Either::Right(Full::new(bytes)),
+            None => {
+                let has_body = !hyper::body::Body::is_end_stream(&upload);
+                let tally = has_body.then(|| Tally::new(visit.clone(), draft.clone()));
+                Either::Left(Upload { limit: limit.clone(), tally, ..upload })
+            }
+        };
+        Ok(Allowed { request: Request::from_parts(head, body), limit, _certified })
+    }
+
+    async fn read_call(
+        &self,
+        draft: &mut Draft,
+        layers: &Layers,
+        url: &str,
+        head: &mut Parts,
+        upload: &mut Upload,
+    ) -> Result<Bytes, Refusal> {
+        if self.target.contains('?') || !layers.mcp_urls().any(|ours| ours == url) {
+            return Err(mcp::malformed("its URL must be spelt as in the rule, with no query"));
+        }
+        // Which rule's limit holds is not known until the call has been read.
+        let own = layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
+        let bytes = own.filter_map(|rule| rule.options.max_body).fold(mcp::DEFAULT_MAX_BODY, u64::max);
+        let limit = Limit { bytes, source: "the policy".into() };
+        limit.check(upload.claimed.load(Ordering::Relaxed))?;
+        upload.limit = Some(limit);
+        let mut held = Held(Vec::new());
+        while let Some(frame) = upload.frame().await {
+            held.add(&frame?.into_data().unwrap_or_default(), MAX_HELD + bytes)?;
+        }
+        if upload.had_trailers {
+            return Err(mcp::malformed("it has trailers"));
+        }
+        let call = mcp::read(url, &head.headers, &held.0)?;
+        draft.decision.resolved = mcp_object(url, &call.method, &call.name);
+        draft.decision.mcp = Some(call);
+        head.headers.remove(TRANSFER_ENCODING);
+        head.headers.insert(CONTENT_LENGTH, held.0.len().into());
+        Ok(Bytes::from_owner(held))
+    }
+
+    /// A token that the agent brings to an MCP server must not be one for somewhere else.
+    fn check_own_token(&self, url: &str, head: &Parts) -> Result<(), Refusal> {
+        let resource =
+            self.visit.shared.settings.mcp_resources.iter().find(|resource| alike(&resource.url, url));
+        let is_server = |claimed: &str| match resource {
+            Some(resource) => claimed == resource.audience,
+            None => names_server(claimed, url),
+        };
+        for value in head.headers.get_all(AUTHORIZATION) {
+            let value = String::from_utf8_lossy(value.as_bytes());
+            let Some((scheme, sent)) = value.split_once([' ', '\t']) else { continue };
+            if scheme.eq_ignore_ascii_case("bearer")
+                && (resource.is_some() || token::looks_like_jwt(sent.trim()))
+            {
+                let refuse = |why| {
+                    Refusal::new(Reason::CredentialRefused, format!("the agent's own bearer token {why}"))
+                };
+                token::check(sent.trim(), is_server).map_err(refuse)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether a server might take these for one URL.
+fn alike(one: &str, other: &str) -> bool {
+    one.trim_end_matches('/').eq_ignore_ascii_case(other.trim_end_matches('/'))
+}
+
+/// The least that any layer's deciding rule allows.
+fn limit(permit: &Permit<Asking>, mcp: bool) -> Option<Limit> {
+    let limits = permit.rules().filter_map(|(role, rule)| {
+        Some((
+            rule.options.max_body.or((mcp && role == Role::Policy).then_some(mcp::DEFAULT_MAX_BODY))?,
+            rule,
+        ))
+    });
+    limits.min_by_key(|(bytes, _)| *bytes).map(|(bytes, rule)| Limit { bytes, source: cite(rule) })
+}
+
+/// An MCP call in memory, counted against what the process may hold.
+struct Held(Vec<u8>);
+
+static ALL_HELD: AtomicU64 = AtomicU64::new(0);
+
+impl Held {
+    fn add(&mut self, bytes: &[u8], most: u64) -> Result<(), Refusal> {
+        self.0.extend_from_slice(bytes);
+        match ALL_HELD.fetch_add(bytes.len() as u64, Ordering::Relaxed) <= most {
+            true => Ok(()),
+            false => Err(Refusal::new(Reason::ProxyLimit, "the run's unfinished MCP calls are over 256 MiB")),
+        }
+    }
+}
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        ALL_HELD.fetch_sub(self.0.len() as u64, Ordering::Relaxed);
+    }
+}

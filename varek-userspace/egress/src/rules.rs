@@ -1,0 +1,193 @@
+//! Deciding and certifying, for each subject.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use varek_checker::{Call, Certificate, Certified, Checker};
+use varek_evidence::Reason;
+use varek_policy::{HostName, Kind, Layers, Pattern, Proxy, Question, Role, Rule, Token, Verb, Verdict};
+use varek_solver::Solver;
+
+use crate::refusal::Refusal;
+use crate::{Outcome, Subject};
+
+pub struct Rules {
+    subjects: Vec<(Judge, Option<Judge>)>,
+    /// Every name that a rule spells out.
+    pub exact_names: BTreeSet<String>,
+    /// A port from each range that the name rules tell apart.
+    pub ports: BTreeSet<u16>,
+}
+
+struct Judge {
+    solver: Solver,
+    checker: Checker,
+}
+
+/// What a subject's layers say, and whether the call may go on.
+pub struct Judgement<C> {
+    pub outcome: Outcome,
+    pub rule: Option<(u32, u32)>,
+    pub permit: Result<Permit<C>, Refusal>,
+}
+
+pub struct Permit<C> {
+    pub certified: Certified<C>,
+    /// In a dry run, the refusal that was not enforced.
+    pub waived: Option<Refusal>,
+    /// For the call's first question.
+    pub certificate: Certificate,
+    layers: Arc<Layers>,
+}
+
+impl<C> Permit<C> {
+    /// The rule by which each layer allows the first question.
+    pub fn rules(&self) -> impl Iterator<Item = (Role, &Rule)> {
+        let steps = self.layers.0.iter().zip(&self.certificate.steps);
+        steps.filter_map(|(layer, step)| Some((layer.role, layer.rules.get(step.as_ref()?.rule as usize)?)))
+    }
+}
+
+impl Rules {
+    pub fn new(subjects: Vec<Subject>, proxy: Option<&Proxy>) -> Self {
+        let layers = || subjects.iter().map(|subject| &subject.layers);
+        let exact_names = layers().flat_map(Layers::exact_names).map(String::from).collect();
+        let name_rules = layers().flat_map(Layers::rules).filter(|rule| rule.kind == Kind::Name);
+        let named = name_rules.flat_map(|rule| &rule.patterns).flat_map(port_bounds);
+        let bounds = named.chain(proxy.iter().flat_map(|proxy| proxy.ports.iter().copied()));
+        let ports = bounds.flat_map(|port| [port, port.saturating_add(1)]).chain([1]).collect();
+        let judges = |subject: Subject| (Judge::new(subject.layers), subject.enforced.map(Judge::new));
+        Self { subjects: subjects.into_iter().map(judges).collect(), exact_names, ports }
+    }
+
+    pub fn subjects(&self) -> std::ops::Range<usize> {
+        0..self.subjects.len()
+    }
+
+    pub fn layers(&self, subject: usize) -> Option<&Layers> {
+        self.subjects.get(subject).map(|(judge, _)| &**judge.solver.layers())
+    }
+
+    pub fn judge<C: Call + Clone>(&self, subject: usize, call: C) -> Judgement<C> {
+        let Some((judge, enforced)) = self.subjects.get(subject) else {
+            return Judgement::refused(Refusal::new(Reason::DefaultDenyUnknown, "the caller has no rules"));
+        };
+        let Some(enforced) = enforced else { return judge.judge(call) };
+        let mut judgement = judge.judge(call.clone());
+        if let Err(refusal) = judgement.permit {
+            judgement.permit =
+                enforced.judge(call).permit.map(|permit| Permit { waived: Some(refusal), ..permit });
+        }
+        judgement
+    }
+
+    /// The names and suffixes that the run's authority has to vouch for; `None` if that is every name.
+    pub fn inspected_names(&self, proxy: &Proxy) -> Option<BTreeSet<String>> {
+        if !proxy.only.is_empty() {
+            return Some(proxy.only.iter().cloned().collect());
+        }
+        if self.subjects.iter().any(|(_, enforced)| enforced.is_some()) {
+            return None;
+        }
+        let layers = self.subjects.iter().flat_map(|(judge, _)| &judge.solver.layers().0);
+        let own = layers.filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
+        own.filter(|rule| rule.kind == Kind::Name && rule.verb == Verb::Allow && !rule.patterns.is_empty())
+            .map(|rule| match rule.options.host.as_ref()? {
+                HostName::Exact(name) | HostName::Wildcard { suffix: name, .. } => Some(name.clone()),
+            })
+            .filter(|name| name.as_ref().is_none_or(|name| proxy.inspects(name)))
+            .collect()
+    }
+}
+
+impl<C> Judgement<C> {
+    pub fn refused(refusal: Refusal) -> Self {
+        Self { outcome: Outcome::Unsatisfied, rule: None, permit: Err(refusal) }
+    }
+}
+
+impl Judge {
+    fn new(layers: Layers) -> Self {
+        let layers = Arc::new(layers);
+        Self { solver: Solver::new(layers.clone()), checker: Checker::new(layers) }
+    }
+
+    fn judge<C: Call>(&self, call: C) -> Judgement<C> {
+        let (layers, mut certificates, mut deciding) = (self.solver.layers(), Vec::new(), None);
+        for question in call.questions() {
+            let ruling = self.solver.decide(&question);
+            let rule = ruling.rule.map(|id| (id.layer, id.index));
+            let outcome = match ruling.verdict {
+                Verdict::Satisfied => {
+                    deciding = deciding.or(rule);
+                    certificates.push(ruling.certificate);
+                    continue;
+                }
+                _ if self.solver.is_outside_plan(&question) => {
+                    let refusal = format!("no step of the plan covers {}", object(&question));
+                    let permit = Err(Refusal::new(Reason::OutsidePlan, refusal));
+                    return Judgement { outcome: Outcome::Satisfied, rule: None, permit };
+                }
+                Verdict::Unknown => Outcome::Unknown,
+                Verdict::Unsatisfied => Outcome::Unsatisfied,
+            };
+            let by =
+                ruling.rule.and_then(|id| Some((layers.0.get(id.layer as usize)?.role, layers.rule(id)?)));
+            return Judgement { outcome, rule, permit: Err(refusal(&question, by)) };
+        }
+        let permit = match self.checker.certify(call, &certificates) {
+            Ok(certified) => Ok(Permit {
+                certified,
+                waived: None,
+                certificate: certificates.swap_remove(0),
+                layers: layers.clone(),
+            }),
+            Err(rejected) => Err(Refusal::new(Reason::CertificateRefused, rejected.to_string())),
+        };
+        Judgement { outcome: Outcome::Satisfied, rule: deciding, permit }
+    }
+}
+
+fn object(question: &Question) -> String {
+    match *question {
+        Question::Host { name, port } => format!("{name}:{port}"),
+        Question::Dial { address, .. } => format!("the address {address}"),
+        Question::Request { object } | Question::Mcp { object } => String::from_utf8_lossy(object).into(),
+        _ => "this".into(),
+    }
+}
+
+fn refusal(question: &Question, by: Option<(Role, &Rule)>) -> Refusal {
+    let object = object(question);
+    match by {
+        Some((_, rule)) if rule.verb == Verb::Deny => {
+            Refusal::new(Reason::PolicyMatch, format!("{object} is denied by {}", cite(rule)))
+        }
+        _ => Refusal::new(Reason::DefaultDenyUnknown, format!("no rule allows {object}")),
+    }
+}
+
+pub fn cite(rule: &Rule) -> String {
+    let origin = &rule.origin;
+    let because = origin.because.as_ref().filter(|because| !origin.text.contains(*because));
+    let because = because.map(|because| format!(", because {because}")).unwrap_or_default();
+    format!("`{}` ({}:{}){because}", origin.text, origin.file, origin.line)
+}
+
+/// The lowest and highest port of a `name:port` pattern, unless it takes any.
+fn port_bounds(pattern: &Pattern) -> impl Iterator<Item = u16> {
+    [false, true].into_iter().filter_map(|highest| {
+        let mut text = Vec::new();
+        for token in &pattern.0 {
+            match token {
+                Token::Literal(bytes) => text.extend(bytes),
+                Token::Set(set) => {
+                    let mut digits = (b'0'..=b'9').filter(|digit| set.contains(*digit));
+                    text.extend(if highest { digits.next_back() } else { digits.next() });
+                }
+                _ => {}
+            }
+        }
+        str::from_utf8(&text).ok()?.rsplit_once(':')?.1.parse().ok()
+    })
+}
