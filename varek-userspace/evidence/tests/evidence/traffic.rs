@@ -127,7 +127,7 @@ fn a_record_that_its_context_contradicts_fails() {
         ("192.0.2.7", "169.254.169.254", "does not allow"),
         ("198.18.0.1:443", "198.18.0.1:22", "not proxied"),
         ("443/search?q", "443/admin?q", "the checker finds it"),
-        ("#tools/call#read", "#tools/call#rm", "does not allow"),
+        ("#tools/call#read", "#tools/call#drop", "does not allow"),
         ("\"credential\":\"key\",", "", "not its rule's"),
         ("\"credential_header\":\"X-Key\"", "\"credential_header\":\"Referer\"", "not its rule's"),
         ("\"body_len\":99", "\"body_len\":1025", "over its rule's"),

@@ -50,9 +50,8 @@ pub fn bound(run: &mut Settings, mut ceiling: Settings) -> Vec<String> {
     run.require_plan |= ceiling.require_plan;
     run.mcp_resources.splice(..0, ceiling.mcp_resources);
     match (&mut run.proxy, ceiling.proxy) {
-        (Some(own), Some(ceiling)) => bound_proxy(own, ceiling, &mut overruled),
+        (Some(own), ceiling) => bound_proxy(own, ceiling.unwrap_or_default(), &mut overruled),
         (own @ None, ceiling) => *own = ceiling,
-        (Some(_), None) => {}
     }
     overruled
 }
@@ -68,10 +67,11 @@ fn bound_proxy(own: &mut Proxy, ceiling: Proxy, overruled: &mut Vec<String>) {
         overruled.extend(inspected.map(|name| format!("proxy passthrough host {name}")));
         (own.inspect, own.only) = (true, Vec::new());
     }
-    if ceiling.upstream.is_some() && own.upstream.is_some() && own.upstream != ceiling.upstream {
+    // No rule decides the connection to an upstream, so a policy's own would lead round the ceiling.
+    if own.upstream.is_some() && own.upstream != ceiling.upstream {
         overruled.push("proxy upstream".into());
     }
-    own.upstream = ceiling.upstream.or(own.upstream.take());
+    own.upstream = ceiling.upstream;
     own.ports.extend(ceiling.ports);
     own.ports.sort_unstable();
     own.ports.dedup();

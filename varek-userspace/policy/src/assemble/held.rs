@@ -20,7 +20,8 @@ impl Effective {
         let (mut resolver, mut notices) = (Resolver::default(), Vec::new());
         let derive = |(number, (_, layers)): (_, (_, &Arc<Layers>))| {
             let (mut rules, reached) = (rules(number, layers), Some(as_bytes(&workspace)));
-            notices.extend(derive::derive(&mut rules, &site, request.uid == 0, reached, &mut resolver).notices);
+            notices
+                .extend(derive::derive(&mut rules, &site, request.uid == 0, reached, &mut resolver).notices);
             rules
         };
         self.held = self.subjects().enumerate().map(derive).collect();
@@ -38,7 +39,8 @@ impl Effective {
         let was_resolving = self.needs_egress();
         let confined = self.confined.iter_mut().map(|subject| &mut subject.layers);
         for (number, layers) in [&mut self.enforced].into_iter().chain(confined).enumerate() {
-            let mut plan = Layer { role: Role::Plan, rules: self.held.get(number).cloned().unwrap_or_default() };
+            let mut plan =
+                Layer { role: Role::Plan, rules: self.held.get(number).cloned().unwrap_or_default() };
             self.resolving.extend(&mut plan);
             Arc::make_mut(layers).0.push(plan);
         }

@@ -63,6 +63,12 @@ pub fn lines(
     }
     for credential in &settings.credentials {
         if let Store::File(file) = &credential.store {
+            if crate::resolve(file) == crate::resolve(&own.key) {
+                return Err(Error::Refused(format!(
+                    "the signing key cannot be the credential `{}`",
+                    credential.name
+                )));
+            }
             keystone.claim(file, SECRET)?;
         }
     }

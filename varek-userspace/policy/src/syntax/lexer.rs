@@ -13,10 +13,7 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 pub(crate) type Variables = [(&'static str, Vec<u8>)];
 
 /// The numbered lines of a text file, or an error if it was saved in a way that would be misread.
-pub fn lines<'a>(
-    file: &'a str,
-    text: &'a [u8],
-) -> impl Iterator<Item = Result<(u32, &'a [u8]), Error>> {
+pub fn lines<'a>(file: &'a str, text: &'a [u8]) -> impl Iterator<Item = Result<(u32, &'a [u8]), Error>> {
     (1..).zip(text.split(|&byte| byte == b'\n')).map(move |(number, line)| {
         let line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(line).trim_ascii_end();
         let wide = number == 1 && (line.starts_with(b"\xff\xfe") || line.starts_with(b"\xfe\xff"));

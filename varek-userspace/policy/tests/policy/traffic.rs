@@ -164,6 +164,7 @@ fn each_subject_has_its_own_rules_and_secrets_stay_shut() {
     refused(&Request { dry_run: true, ..host.with_policy(text) }, "a dry run");
     host.write("@/ceiling", text);
     refused(&Request { ceiling: Some(host.path("@/ceiling")), ..host.request() }, "a run's own policy");
+    refused(&host.with_policy("credential a from file:@/state/log.key"), "signing key");
     host.link("@/tools/disguised", "/bin/sh");
     refused(&host.with_policy("mcp server a exec @/tools/disguised"), "interpreter");
 }
@@ -190,6 +191,11 @@ fn a_ceiling_bounds_requests() {
     };
     let inspecting = "proxy inspect\nallow host a.com\nallow request * https://a.com/**";
     host.expect(&under("allow host a.com", inspecting), "yes request DELETE https://a.com/x");
+
+    let detour = assemble(&under("allow host a.com", "proxy on\nproxy upstream http://b.org:3128")).unwrap();
+    assert!(
+        detour.settings.proxy.unwrap().upstream.is_none() && detour.notices[0].contains("proxy upstream")
+    );
 
     let ceiling = "proxy inspect\nrequire plan\ndeny request DELETE https://a.com/**\nuse everything";
     for policy in ["allow host a.com", "proxy on\nproxy ports 8443\nallow host a.com", inspecting] {
