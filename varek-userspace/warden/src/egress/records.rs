@@ -6,8 +6,9 @@ use serde_json::{Value, json};
 use varek_checker::Certificate;
 use varek_common::Action;
 use varek_egress::{DnsQuestion, Event, Outcome};
-use varek_evidence::{Decision, Reason, Traffic};
+use varek_evidence::{Decision, Reason, Traffic, display_safe};
 use varek_policy::{Record, RuleId, Verdict};
+use varek_solver::Ruling;
 
 use crate::scribe::Desk;
 
@@ -61,14 +62,14 @@ pub fn write(desk: &mut Desk, event: &Event) -> Result<(), String> {
 }
 
 fn describe_question(desk: &Desk, question: &DnsQuestion) -> Value {
-    let DnsQuestion { name, kind, subject, rule, reason, answer, new, upstream, mono_ms } = question;
+    let DnsQuestion { name, kind, subject, rule, reason, answer, new, upstream, mono_ms, why } = question;
     let policy = &desk.rules.recorded;
     let layers = policy.layers_of(*subject as u32, policy.shadow.is_none());
     let line =
         layers.zip(rule_id(*rule)).and_then(|(layers, id)| layers.rule(id)).map(|rule| rule.origin.line);
     json!({
         "name": name, "type": kind, "rule": reason, "policy_line": line.map_or(-1, i64::from), "answer": answer,
-        "new": new, "upstream": upstream, "mono_ms": mono_ms,
+        "new": new, "upstream": upstream, "mono_ms": mono_ms, "why": why,
     })
 }
 
@@ -79,7 +80,7 @@ fn write_decision(desk: &mut Desk, told: &varek_egress::Decision) -> Result<(), 
         varek_egress::Action::Mcp => Action::Mcp,
     };
     let verdict = match told.outcome {
-        Outcome::Satisfied if told.allowed => Verdict::Satisfied,
+        Outcome::Satisfied if told.allowed || told.reason == Reason::OutsidePlan.name() => Verdict::Satisfied,
         Outcome::Satisfied | Outcome::Unsatisfied => Verdict::Unsatisfied,
         Outcome::Unknown => Verdict::Unknown,
     };
@@ -87,25 +88,45 @@ fn write_decision(desk: &mut Desk, told: &varek_egress::Decision) -> Result<(), 
     let reason = Reason::from_name(&told.reason).ok_or_else(|| unreadable("reason"))?;
     let certificate: Option<Certificate> =
         told.certificate.as_deref().map(str::parse).transpose().map_err(|_| unreadable("certificate"))?;
-    let name = told.resolved.rsplit_once(':').filter(|_| action == Action::Proxy && told.dialed.is_some());
+    // An upstream proxy's address is not the server's.
+    let has_upstream = desk.rules.recorded.settings.proxy.as_ref().is_some_and(|it| it.upstream.is_some());
+    let dialed = told.dialed.filter(|_| action == Action::Proxy && !has_upstream);
+    let name = told.resolved.rsplit_once(':').filter(|_| dialed.is_some());
     let candidates: Vec<String> = name.iter().map(|(name, _)| name.to_string()).collect();
     let traffic = traffic(told);
+    let actor = desk.subjects.actor(told.caller.tag as u32);
     let usual = Decision::new(action, told.resolved.as_bytes(), 0, verdict);
     let decision = Decision {
         pid: told.caller.pid,
         target: told.target.as_bytes(),
         allowed: told.allowed,
-        enforced: told.allowed == usual.allowed,
-        errno: if told.allowed { 0 } else { usual.errno },
+        enforced: !told.allowed || usual.allowed,
+        errno: if told.allowed { 0 } else { nix::libc::EACCES },
         reason,
         rule: rule_id(told.rule),
         certificate: certificate.as_ref().filter(|_| told.allowed),
         latency_us: told.latency_us.try_into().unwrap_or(u32::MAX),
         subject: told.caller.subject as u32,
+        obo: actor.as_ref().map_or(&[], |actor| &actor.obo),
         candidates: &candidates,
-        dialed: told.dialed,
+        dialed,
         traffic: Some(&traffic),
         ..usual
+    };
+    // The certificate that was sent is for the name alone, and in a dry run for the policy that is not enforced.
+    let is_other_question = told.allowed && (dialed.is_some() || desk.rules.shadow.is_some());
+    let question = decision.question().filter(|_| is_other_question);
+    let ruling = question.map(|question| desk.solver(decision.subject).decide(&question));
+    let decision = match &ruling {
+        None => decision,
+        Some(Ruling { verdict: Verdict::Satisfied, rule, certificate }) => {
+            let rule = if decision.enforced { *rule } else { decision.rule };
+            Decision { rule, certificate: Some(certificate), ..decision }
+        }
+        Some(_) => {
+            let object = display_safe(decision.resolved);
+            return Err(format!("the egress process allowed {object}, which the rules do not"));
+        }
     };
     desk.record(&decision).map_err(|error| error.to_string())
 }

@@ -1,0 +1,73 @@
+//! Secrets that reach their server, and that the agent never holds.
+
+use varek_tests::{Site, on_each_backend};
+
+use super::CURL;
+use super::world::World;
+
+pub const SECRET: &str = "s3cr3t-0f-the-t3st";
+
+/// Rules that send a credential from `store` to `allowed.example.com`, and none to `other.example.com`.
+pub fn rules(site: &Site, store: &str) -> String {
+    site.write("$SITE/outside/token", SECRET);
+    format!(
+        "proxy inspect
+         credential api from {store}
+         allow host allowed.example.com:443
+         allow host other.example.com:443
+         allow request GET https://allowed.example.com/** credential=api header=Authorization:Bearer
+         allow request GET https://other.example.com/**"
+    )
+}
+
+#[test]
+fn a_credential_reaches_its_server_and_nowhere_else() {
+    let script = r#"
+        env; cat /proc/self/environ /tmp/.varek/* >seen
+        cat $SITE/outside/token || true
+        get -H "Authorization: Bearer ${VAREK_CRED_API}" --location-trusted https://allowed.example.com/elsewhere
+        refused -H "Authorization: Bearer guessed" https://allowed.example.com/private
+    "#;
+    on_each_backend(|site| {
+        for store in ["file:$SITE/outside/token", "env:API_KEY"] {
+            let world = World::new(site);
+            // However wide the policy, the file stays shut.
+            let run = world.run(&format!("{}\nallow path $SITE/outside/", rules(site, store)));
+            let run = match store {
+                "env:API_KEY" => {
+                    site.write("$SITE/outside/token", "");
+                    run.under(&["env", &format!("API_KEY={SECRET}")]).options(&["--env", "API_KEY"])
+                }
+                _ => run,
+            };
+            let run = world.audited(run.shell(&format!("{CURL}{script}"))).said("greetings");
+            let run = run.said(if store == "env:API_KEY" {
+                "\nAPI_KEY=varek_ph_api_"
+            } else {
+                "Permission denied"
+            });
+
+            let log = world.log("web.log");
+            let request = |start| log.lines().find(|line| line.starts_with(start)).expect(start);
+            assert!(request("GET allowed.").contains(&format!("Authorization=Bearer {SECRET}")), "{log}");
+            assert!(request("GET other.").contains("Bearer varek_ph_api_"), "{log}");
+            assert_eq!(log.matches(SECRET).count(), 1);
+            world.never_saw(&["/private"]);
+            let files = format!("{:?}", site.tree("", false));
+            for seen in [&run.stdout, &run.stderr, &files, &site.read(run.log())] {
+                assert!(!seen.contains(SECRET));
+            }
+            assert_eq!(run.stream().find("net.request", "/elsewhere").text("credential"), "api");
+        }
+    });
+}
+
+#[test]
+fn a_trust_bundle_that_the_agent_could_write_refuses_the_start() {
+    let site = varek_tests::any_site();
+    let world = World::new(&site);
+    let run =
+        |clause| world.run(&format!("{}\nallow path $SITE/world/ {clause}", super::INSPECT)).shell("true");
+    run("").exited(125).said("could write").said("ca.crt");
+    run("readonly").exited(0);
+}

@@ -1,0 +1,44 @@
+"""Both ends of a remote MCP session, made with the official SDK: `serve`, or `call URL TOOL...`."""
+
+import asyncio
+import sys
+
+from mcp import Client, MCPError
+
+
+def serve() -> None:
+    import uvicorn
+    from mcp.server.mcpserver import MCPServer
+
+    server = MCPServer("tools")
+
+    def called(tool: str) -> str:
+        with open("tools.log", "a") as out:
+            out.write(tool + "\n")
+        return tool + " done"
+
+    @server.tool()
+    def search() -> str:
+        return called("search")
+
+    @server.tool()
+    def erase() -> str:
+        return called("erase")
+
+    app = server.streamable_http_app(host="192.0.2.10")
+    uvicorn.run(app, host="192.0.2.10", port=8443, ssl_certfile="server.crt", ssl_keyfile="server.key")
+
+
+async def call(url: str, tools: list[str]) -> None:
+    async with Client(url) as client:
+        for tool in tools:
+            try:
+                print(tool, (await client.call_tool(tool)).structured_content)
+            except MCPError as error:
+                print(tool, "error", error.code)
+
+
+if sys.argv[1] == "serve":
+    serve()
+else:
+    asyncio.run(call(sys.argv[2], sys.argv[3:]))

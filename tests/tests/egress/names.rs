@@ -1,0 +1,173 @@
+//! What a name reaches, and what it never does.
+
+use std::fs;
+
+use varek_tests::{Site, in_vm, is_root, on_each_backend, skip, wait_until};
+
+use super::world::World;
+use super::{CURL, INSPECT, NAMES, PROXY};
+
+#[test]
+fn a_name_allows_its_own_addresses_and_port_and_no_dns() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        let rules = "allow host allowed.example.com:80\nallow host 192.0.2.53";
+        let mut agent = world.run(rules).agent();
+        agent.expect(
+            "hold-connection web 192.0.2.10:80
+             connect 192.0.2.10:443     -> EACCES
+             connect 192.0.2.11:80      -> EACCES
+             hold-connection numeric 192.0.2.53:80
+             connect 192.0.2.53:53      -> EACCES
+             udp dns
+             connect-held dns 192.0.2.53:53 -> EACCES",
+        );
+        let stream = world.audited(agent.finish()).stream();
+        assert!(stream.find("net.connect", "192.0.2.10:80").0["candidates"].to_string().contains("allowed."));
+        assert_eq!(stream.find("net.connect", "192.0.2.53:80").text("via"), site.backend.decides_via());
+        assert_eq!(stream.event("resolution").text("name"), "allowed.example.com");
+        world.never_saw(&["192.0.2.10:443", "192.0.2.11"]);
+    });
+}
+
+#[test]
+fn a_denied_name_holds_against_a_later_block_of_addresses() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        let mut agent = world.run("deny host refused.example.com\nallow host 192.0.2.0/24").agent();
+        agent.expect("connect 192.0.2.11:80 -> EACCES\nhold-connection web 192.0.2.10:80");
+        world.audited(agent.finish());
+        world.never_saw(&["192.0.2.11"]);
+    });
+}
+
+#[test]
+fn a_wildcard_stops_at_its_budget() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        let script = "get http://one.wild.example.com/hello; refused http://two.wild.example.com/hello";
+        let run = world.run("allow host *.wild.example.com:80 acknowledge=dns-channel names=1");
+        world.audited(run.shell(&format!("{CURL}{script}"))).said("greetings");
+        assert!(!world.log("dns.log").contains("two."));
+    });
+}
+
+#[test]
+fn the_proxy_decides_by_name_where_servers_share_an_address() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        let script = "get -k --resolve allowed.example.com:443:192.0.2.11 https://allowed.example.com/hello
+                      refused -k --resolve other.example.com:443:192.0.2.10 https://other.example.com/hello
+                      refused -k https://192.0.2.10/hello";
+        for mode in [PROXY, INSPECT] {
+            let run = world.audited(world.run(mode).shell(&format!("{CURL}{script}"))).said("greetings");
+            assert!(!run.stream().find("net.proxy", "other.example.com:443").allowed());
+        }
+        world.never_saw(&["other.example.com", "192.0.2.11", "GET 192"]);
+    });
+}
+
+#[test]
+fn a_refused_request_is_told_its_rule_and_a_dry_run_only_records_it() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        site.make("$SITE/world/www/private=confided");
+        let run = world.run(INSPECT).shell(&format!("{CURL}refused https://allowed.example.com/private"));
+        world.audited(run).said("403").said("deny request * https://allowed.example.com/private");
+        world.never_saw(&["/private"]);
+
+        let script = "get https://allowed.example.com/private https://allowed.example.com/hello
+                      get https://other.example.com/hello";
+        let run = world.run(INSPECT).options(&["--dry-run"]).shell(&format!("{CURL}{script}"));
+        let run = run.exited(0).said("confidedgreetingsgreetings");
+        site.varek(&["audit", run.log()]).exited(3);
+        let stream = run.stream();
+        assert!(stream.find("net.request", "allowed.example.com:443/hello").allowed());
+        assert_eq!(stream.find("net.request", "/private").0["enforced"], false);
+        assert_eq!(stream.find("net.proxy", "other.example.com:443").0["enforced"], false);
+    });
+}
+
+#[test]
+fn a_name_that_points_at_loopback_reaches_nothing() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        world.point("other.example.com", "127.0.0.1");
+        let script = "get -k https://allowed.example.com/hello; refused -k https://other.example.com/hello
+                      refused -k --resolve other.example.com:443:127.0.0.1 https://other.example.com/hello";
+        for mode in [NAMES, PROXY] {
+            let run = world.run(&format!("{mode}\nallow host other.example.com:443"));
+            world.audited(run.shell(&format!("{CURL}{script}")));
+        }
+        world.never_saw(&["127.0.0.1"]);
+    });
+}
+
+#[test]
+fn a_name_is_followed_when_it_moves_unless_it_rebinds_to_loopback() {
+    if in_vm() || !is_root() {
+        return skip("waits half a minute for a refresh, so it runs only once: as root, on the host");
+    }
+    on_each_backend(|site| {
+        let world = World::new(site);
+        let script = "fetch() { curl -sk -m 5 https://$1.example.com/hello >/dev/null; }
+                      fetch allowed; fetch other; : >asked.$1
+                      until [ -e moved ]; do sleep 0.2; done
+                      sleep 1; fetch allowed; fetch other || true";
+        let start = |(index, mode): (usize, &str)| {
+            let run = world.run(&format!("{mode}\nallow host other.example.com:443"));
+            (run.command(&["sh", "-ec", script, "sh", &index.to_string()]).spawn().unwrap(), run.log)
+        };
+        let runs: Vec<_> = [NAMES, PROXY].into_iter().enumerate().map(start).collect();
+        wait_until("both runs have asked", || site.has("asked.0") && site.has("asked.1"));
+        world.point("other.example.com", "127.0.0.1");
+        world.point("allowed.example.com", "192.0.2.11");
+        for (_, log) in &runs {
+            wait_until("the name is looked up again", || {
+                fs::read_to_string(log).unwrap().contains("192.0.2.11")
+            });
+        }
+        site.write("moved", "");
+        for (mut run, log) in runs {
+            assert!(run.wait().unwrap().success());
+            site.varek(&["audit", log.to_str().unwrap()]).exited(0);
+        }
+        assert_eq!(world.log("web.log").matches("visit 192.0.2.11").count(), 2);
+        world.never_saw(&["127.0.0.1"]);
+    });
+}
+
+#[test]
+fn the_generated_files_cover_a_link_and_leave_nothing_on_the_host() {
+    if !is_root() {
+        return skip("only root can give the run another /etc");
+    }
+    on_each_backend(|site| {
+        let world = World::new(site);
+        // As systemd-resolved leaves it when it is not running.
+        let relink = "mount -t tmpfs none $SITE/outside; mkdir $SITE/outside/upper $SITE/outside/work
+                      mount -t overlay none -o lowerdir=/etc,upperdir=$SITE/outside/upper,workdir=$SITE/outside/work /etc
+                      ln -sf /run/missing/resolv.conf /etc/resolv.conf
+                      \"$@\"; ls -A $SITE/outside/upper >$SITE/changed";
+        let run = world.run(INSPECT).under(&["unshare", "-m", "sh", "-ec", relink, "sh"]);
+        world.audited(run.shell(&format!("{CURL}get https://allowed.example.com/hello"))).said("greetings");
+        assert_eq!(site.read("$SITE/changed"), "resolv.conf\n");
+        assert!(!site.has("/tmp/.varek"));
+    });
+}
+
+#[test]
+fn what_cannot_be_carried_is_refused_at_the_start() {
+    let site = varek_tests::any_site();
+    site.make("$SITE/outside/token=value");
+    let start = |site: &Site, rules: &str, options: &[&str]| {
+        site.run(&World::policy(rules)).options(options).shell(": >started").exited(125)
+    };
+    start(&site, &format!("network shared\n{NAMES}"), &[]).said("network shared");
+    let credential = format!("{INSPECT}credential api from file:$SITE/outside/token");
+    start(&site, &credential, &["--dry-run"]).said("dry run");
+    start(&site, &format!("{INSPECT}credential api from file:$SITE/outside/missing"), &[]).said("missing");
+    start(&site, INSPECT, &["--trust-bundle", "$SITE/outside/absent"]).said("absent");
+    start(&site, NAMES, &["--dns-server", "nowhere"]).said("--dns-server");
+    assert!(!site.has("started"));
+}
