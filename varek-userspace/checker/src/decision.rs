@@ -246,7 +246,7 @@ impl Object<'_> {
         let verdict = match (hit.map(|hit| hit.rule.verb), question) {
             (Some(Verb::Allow), _) => Verdict::Satisfied,
             (Some(Verb::Deny), _) => Verdict::Unsatisfied,
-            (None, Question::Exec { first: true, .. }) if self.is_policy(layer) => Verdict::Satisfied,
+            (None, Question::Exec { first: true, .. }) if self.admits_first(layer) => Verdict::Satisfied,
             (None, Question::Map { .. }) if !self.writable() => Verdict::Satisfied,
             (None, _) => Verdict::Unknown,
         };
@@ -260,7 +260,7 @@ impl Object<'_> {
         let launches = |argv_verb, first| {
             self.layers().all(|layer| match self.first_launch_rule(layer, argv_verb) {
                 Some(hit) => hit.rule.verb == Verb::Allow,
-                None => first && self.is_policy(layer),
+                None => first && self.admits_first(layer),
             })
         };
         [
@@ -306,8 +306,8 @@ impl Object<'_> {
         0..self.layers.0.len()
     }
 
-    fn is_policy(&self, layer: usize) -> bool {
-        self.layers.0[layer].role == Role::Policy
+    fn admits_first(&self, layer: usize) -> bool {
+        matches!(self.layers.0[layer].role, Role::Policy | Role::Plan)
     }
 }
 

@@ -191,7 +191,7 @@ impl Label {
         };
         let launches = |met, first: bool| {
             layers.0.iter().enumerate().all(|(number, layer)| match launch(number, met) {
-                0 => first && layer.role == Role::Policy,
+                0 => first && matches!(layer.role, Role::Policy | Role::Plan),
                 bits => bits == ALLOW_LAUNCH,
             })
         };

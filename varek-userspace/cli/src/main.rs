@@ -5,6 +5,7 @@ mod egress;
 mod evidence;
 mod host;
 mod live;
+mod plan;
 mod policy;
 mod run;
 mod summary;
@@ -27,6 +28,9 @@ enum Command {
     Preflight(Box<run::Preflight>),
     #[command(flatten)]
     Policy(policy::Command),
+    /// Check, generate and merge plans
+    #[command(subcommand)]
+    Plan(plan::Command),
     #[command(flatten)]
     Evidence(evidence::Command),
     /// Refuse a live run every further call, and cut its outside connections
@@ -55,6 +59,7 @@ fn main() -> ExitCode {
         Command::Egress => return varek_egress::main(),
         Command::Preflight(command) => command.execute(),
         Command::Policy(command) => command.execute(),
+        Command::Plan(command) => command.execute(),
         Command::Evidence(command) => command.execute(),
         Command::Revoke(command) => command.execute(),
         Command::Daemon(command) => command.execute(),

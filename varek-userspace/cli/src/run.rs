@@ -10,7 +10,7 @@ use serde_json::json;
 use varek_evidence::{display_safe, to_json};
 use varek_policy::{Places, assemble};
 use varek_sandbox::{Account, Outcome};
-use varek_warden::{Backend, Choice, Request, rehearse};
+use varek_warden::{Backend, Choice, Gate, Request, rehearse};
 
 use crate::policy::{Selection, describe};
 use crate::summary;
@@ -61,6 +61,8 @@ struct Options {
     selection: Selection,
     #[command(flatten)]
     egress: crate::egress::Flags,
+    #[command(flatten)]
+    gate: crate::plan::gate::Flags,
     /// Pass one of your variables on, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
@@ -93,13 +95,23 @@ struct Options {
 impl Arguments {
     pub fn execute(self) -> ExitCode {
         let (quiet, program) = (self.quiet, display_safe(self.command[0].as_bytes()));
-        let request = match self.options.into_request(self.command) {
+        let status = self.options.gate.status();
+        let fail = |error: String, code| {
+            status.fail(&error);
+            crate::complain(error, code)
+        };
+        let mut request = match self.options.into_request(self.command) {
             Ok(request) => request,
-            Err(error) => return crate::complain(format_args!("{error:#}"), FAILED),
+            Err(error) => return fail(format!("{error:#}"), FAILED),
         };
         if self.check_startup {
             return rehearse(&request)
                 .map_or_else(|error| crate::complain(error, FAILED), |_| ExitCode::SUCCESS);
+        }
+        match status.admit(&mut request) {
+            Ok(None) => {}
+            Ok(Some(refused)) => return ExitCode::from(refused),
+            Err(error) => return fail(format!("{error:#}"), FAILED),
         }
         match varek_warden::run(&request) {
             Ok(ended) => {
@@ -112,7 +124,7 @@ impl Arguments {
                 }
                 ExitCode::from(ended.outcome.exit_code())
             }
-            Err(error) => crate::complain(&error, error.exit_code()),
+            Err(error) => fail(error.to_string(), error.exit_code()),
         }
     }
 }
@@ -166,7 +178,9 @@ impl Options {
             sources.path = path.clone();
         }
         sources.given_variables = keep.iter().chain(set.iter().map(|(name, _)| name)).cloned().collect();
-        let policy = assemble(&sources)?;
+        let submission = self.gate.submission(&mut sources)?;
+        let mut policy = assemble(&sources)?;
+        let gate = Gate::decide(submission, &sources, &mut policy)?;
         policy.notices.iter().for_each(crate::say);
         if self.show_policy {
             crate::say(describe(&policy));
@@ -179,7 +193,7 @@ impl Options {
             BackendName::Bpf => Choice::Only(Backend::Bpf),
             BackendName::Notify => Choice::Only(Backend::Notify),
         };
-        Ok(Request { sources, policy, account, backend, keep, set, egress, evidence, began })
+        Ok(Request { sources, policy, gate, account, backend, keep, set, egress, evidence, began })
     }
 }
 

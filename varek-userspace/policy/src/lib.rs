@@ -28,5 +28,5 @@ pub use model::*;
 pub use places::{Places, make_open_folder};
 pub use syntax::clause::BITS as OPEN_FLAGS;
 pub use syntax::lexer::lines as numbered_lines;
-pub use syntax::url::{check_target, server_url};
+pub use syntax::url::{check_target, server_url, url_authority};
 pub use syntax::{MAX_POLICY_BYTES, MAX_RULES, parse_layer, quote};

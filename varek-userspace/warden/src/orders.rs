@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 use varek_mediator::Mediator;
-use varek_policy::{Effective, FlagMatch, Kind, Layer, Layers, Placement, Role, Verb, assemble};
+use varek_policy::{Effective, FlagMatch, Kind, Layer, Layers, Placement, Role, Verb};
 
 use crate::Request;
 use crate::control::{Answer, Order};
@@ -53,8 +53,8 @@ impl Steering<'_> {
 
     fn reload(&self, policy: PathBuf) -> Answer {
         let Live { scribe, kernel, daemon, .. } = self.live;
-        let sources = varek_policy::Request { policy: Some(policy), ..self.request.sources.clone() };
-        let policy = assemble(&sources).map_err(|error| error.to_string())?;
+        let sources = &self.request.sources;
+        let policy = self.request.reassemble(policy).map_err(|error| error.to_string())?;
         let (mut rules, table) = Rules::new(&policy, self.live.backend(), &sources.places.state_dir)
             .map_err(|it| it.to_string())?;
         let table = table

@@ -11,12 +11,14 @@ use varek_evidence::Operator;
 use varek_policy::Effective;
 use varek_sandbox::{Account, Spec, find_program, scrubbed_environment};
 
-use crate::{Choice, Error};
+use crate::{Choice, Error, Gate};
 
 pub struct Request {
     /// What `policy` was assembled from. Its command must not be empty.
     pub sources: varek_policy::Request,
     pub policy: Effective,
+    /// The run's plan, decided under `policy`.
+    pub gate: Option<Gate>,
     pub account: Account,
     pub backend: Choice,
     /// The caller's variables to pass on, and those to set, besides the policy's.

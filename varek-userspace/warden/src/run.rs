@@ -27,7 +27,7 @@ use crate::sockets::Sockets;
 use crate::subjects::{self, Nursery};
 use crate::table::Table;
 use crate::watch::{Live, Watch};
-use crate::{Error, Request, inherited};
+use crate::{Error, Gate, Request, inherited};
 
 /// A run that reached its end with its stream whole.
 pub struct Ended {
@@ -111,6 +111,7 @@ struct Admitted {
 
 /// Picks the backend, and gets the run its table and its cgroup.
 fn admit(request: &Request) -> Result<Admitted, Error> {
+    request.gate.iter().try_for_each(Gate::ensure_passed)?;
     let places = &request.sources.places;
     let daemon = Client::new(Home::new(&places.runtime_dir));
     let backend = request.backend.settle(&daemon, request.policy.settings.network)?;
@@ -153,7 +154,8 @@ fn assemble(
     let held = inherited::describe(paused.inherited()).map_err(Error::during("examine a descriptor"))?;
     start.inherited = held.iter().map(|held| Inherited::new(&held.path, held.flags)).collect();
     start.isolation = isolation(&paused, backend, &rules, limits);
-    let stream = Stream::create(request.evidence.clone(), start)?;
+    let mut stream = Stream::create(request.evidence.clone(), start)?;
+    request.gate.iter().try_for_each(|gate| gate.record(&mut stream))?;
     let root = paused.root().map_err(Error::during("open the run's root"))?;
     let sock_diag = paused.sock_diag().map_err(Error::during("reach the run's network"))?;
     let inside = (request.policy.settings.network == Network::Private).then(|| sock_diag.as_fd());

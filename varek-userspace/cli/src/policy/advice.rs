@@ -40,7 +40,7 @@ impl Adviser {
 }
 
 /// Whether redaction may have changed the name, so that a rule for it would match nothing.
-pub(super) fn is_marked(action: Action, object: &[u8]) -> bool {
+pub fn is_marked(action: Action, object: &[u8]) -> bool {
     // A request's rule does not name its query.
     let named = object.split(|&byte| action == Action::Request && byte == b'?').next().unwrap_or_default();
     String::from_utf8_lossy(named).contains(MARK)

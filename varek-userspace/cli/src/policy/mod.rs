@@ -14,7 +14,7 @@ mod why;
 
 use std::process::ExitCode;
 
-pub use advice::Adviser;
+pub use advice::{Adviser, is_marked};
 pub use selection::Selection;
 use serde_json::{Value, json};
 pub use show::describe;

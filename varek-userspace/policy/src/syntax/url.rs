@@ -67,6 +67,11 @@ pub fn server_url(text: &str) -> Result<String, String> {
     Url::server(text).map(|url| url.to_string())
 }
 
+/// A URL's `host:port`. The error says what is wrong.
+pub fn url_authority(text: &str) -> Result<String, String> {
+    Url::parse(text).map(|url| format!("{}:{}", url.host, url.port))
+}
+
 pub(crate) fn port(digits: &str) -> Result<u16, String> {
     let port = decimal(digits, u16::MAX.into()).filter(|&port| port > 0);
     port.map(|port| port as u16).ok_or_else(|| format!("`{digits}` is not a port; write 1 to 65535"))
