@@ -63,6 +63,41 @@ fn a_credential_reaches_its_server_and_nowhere_else() {
 }
 
 #[test]
+fn a_profile_holds_back_the_users_api_key_under_the_baseline() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        let run = world.enter(site.run_baseline()).options(&["--profile", "claude"]);
+        let script = r#"env; get -H "x-api-key: $ANTHROPIC_API_KEY" https://api.anthropic.com/hello"#;
+        let run =
+            run.under(&["env", &format!("ANTHROPIC_API_KEY={SECRET}")]).shell(&format!("{CURL}{script}"));
+        let run = world.audited(run).said("greetings").said("ANTHROPIC_API_KEY=varek_ph_");
+        assert!(world.log("web.log").contains(SECRET) && !run.stdout.contains(SECRET));
+        assert!(run.stream().refusals().is_empty(), "{:?}", run.stream().refusals());
+    });
+}
+
+#[test]
+fn a_credential_comes_from_the_vault_that_secrets_conf_names() {
+    let site = varek_tests::any_site();
+    let world = World::new(&site);
+    let reply = serde_json::json!({ "lease_id": "", "renewable": false, "data": { "key": SECRET } });
+    site.write("$SITE/world/www/v1/secret/app", reply.to_string());
+    let settings = "vault_addr = https://other.example.com\nvault_ca = ca.crt\nvault_token_file = token";
+    site.write("$SITE/world/secrets.conf", settings);
+    let run = |token: &str, more: &str| {
+        site.write("$SITE/world/token", token);
+        let run = world.run(&format!("{}\n{more}", rules(&site, "vault:secret/app#key")));
+        let script = r#"get -H "Authorization: Bearer ${VAREK_CRED_API}" https://allowed.example.com/hello"#;
+        run.options(&["--secrets-conf", "$SITE/world/secrets.conf"]).shell(&format!("{CURL}{script}"))
+    };
+    run("stale-token", "").exited(125).said("403");
+    run("vault-token", "allow path $SITE/world/ readonly").exited(125).said("holds a secret");
+    world.never_saw(&[SECRET]);
+    world.audited(run("vault-token", "")).said("greetings");
+    assert!(world.log("web.log").contains(SECRET));
+}
+
+#[test]
 fn a_trust_bundle_that_the_agent_could_write_refuses_the_start() {
     let site = varek_tests::any_site();
     let world = World::new(&site);

@@ -11,6 +11,8 @@ use super::credentials::{SECRET, rules};
 use super::world::World;
 use super::{CURL, INSPECT, NAMES};
 
+const ERRORS: &str = "$SITE/errors";
+
 /// A run whose script can stop at `pause` until the test lets it go on.
 struct Live<'a> {
     world: &'a World<'a>,
@@ -23,12 +25,14 @@ impl<'a> Live<'a> {
         let launch = world.run(rules);
         let script = format!("{CURL}pause() {{ : >paused; read -r _ || true; }}\n{script}");
         let _ = fs::remove_file(world.site.path("paused"));
-        let warden = launch.command(&["sh", "-ec", &script]).stdin(Stdio::piped()).spawn().unwrap();
+        let mut command = launch.command(&["sh", "-ec", &script]);
+        let errors = fs::File::create(world.site.path(ERRORS)).unwrap();
+        let warden = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(errors).spawn().unwrap();
         let mut live = Self { world, launch, warden };
         wait_until("the run pauses", || {
             world.site.has("paused") || live.warden.try_wait().unwrap().is_some()
         });
-        assert!(world.site.has("paused"));
+        assert!(world.site.has("paused"), "{}", world.site.read(ERRORS));
         live
     }
 
@@ -54,7 +58,7 @@ impl<'a> Live<'a> {
     }
 
     fn finish(mut self) -> Stream {
-        assert!(self.warden.wait().unwrap().success());
+        assert!(self.warden.wait().unwrap().success(), "{}", self.world.site.read(ERRORS));
         self.world.site.varek(&["audit", self.launch.log.to_str().unwrap()]).exited(0);
         Stream::read(&self.launch.log)
     }

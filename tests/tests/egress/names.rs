@@ -89,6 +89,30 @@ fn a_refused_request_is_told_its_rule_and_a_dry_run_only_records_it() {
 }
 
 #[test]
+fn a_confined_sub_agent_has_names_of_its_own() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        site.install("/usr/bin/curl", "$SITE/outside/tool");
+        let rules = format!(
+            "{INSPECT}
+             allow exec $SITE/outside/tool subagent=tool confined
+             allow path /usr/ readonly for=tool
+             allow path /etc/ readonly for=tool
+             allow host *.wild.example.com:443 acknowledge=dns-channel for=tool
+             allow request GET https://*.wild.example.com/** for=tool"
+        );
+        let script = "get https://allowed.example.com/hello; $SITE/outside/tool -fsS https://one.wild.example.com/hello
+                      refused https://one.wild.example.com/private
+                      if $SITE/outside/tool -fsS https://allowed.example.com/by-tool; then exit 1; fi
+                      if chmod u+w /tmp/.varek/ca-bundle.crt; then exit 1; fi";
+        let stream = world.audited(world.run(&rules).shell(&format!("{CURL}{script}"))).stream();
+        let chain = stream.find("net.request", "one.wild.example.com:443/hello").0["obo"].to_string();
+        assert!(chain.contains("subagent:tool#1"), "{chain}");
+        world.never_saw(&["/private", "/by-tool"]);
+    });
+}
+
+#[test]
 fn a_name_that_points_at_loopback_reaches_nothing() {
     on_each_backend(|site| {
         let world = World::new(site);
@@ -165,7 +189,7 @@ fn what_cannot_be_carried_is_refused_at_the_start() {
     };
     start(&site, &format!("network shared\n{NAMES}"), &[]).said("network shared");
     let credential = format!("{INSPECT}credential api from file:$SITE/outside/token");
-    start(&site, &credential, &["--dry-run"]).said("dry run");
+    start(&site, &credential, &["--dry-run"]).said("dry");
     start(&site, &format!("{INSPECT}credential api from file:$SITE/outside/missing"), &[]).said("missing");
     start(&site, INSPECT, &["--trust-bundle", "$SITE/outside/absent"]).said("absent");
     start(&site, NAMES, &["--dns-server", "nowhere"]).said("--dns-server");

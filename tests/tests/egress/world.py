@@ -58,6 +58,8 @@ class Web(SimpleHTTPRequestHandler):
             self.serve_git(path, query, body)
         elif path == "/elsewhere":
             self.reply(302, {"Location": "https://other.example.com/hello"}, b"")
+        elif path.startswith("/v1/") and self.headers["X-Vault-Token"] != "vault-token":
+            self.reply(403, {}, b'{"errors": ["permission denied"]}')
         elif path == "/wait":
             self.rfile.read(1)
         else:

@@ -11,6 +11,7 @@ use varek_tests::{Finished, Launch, Site, is_root, must_succeed, skip};
 const ZONE: &str = "
 allowed.example.com 192.0.2.10
 other.example.com 192.0.2.10
+api.anthropic.com 192.0.2.10
 refused.example.com 192.0.2.11
 one.wild.example.com 192.0.2.10
 two.wild.example.com 192.0.2.10";
@@ -49,8 +50,12 @@ impl<'a> World<'a> {
 
     /// A run in this world, under these rules and then the usual ones.
     pub fn run(&self, rules: &str) -> Launch<'a> {
+        self.enter(self.site.run(&Self::policy(rules)))
+    }
+
+    pub fn enter(&self, run: Launch<'a>) -> Launch<'a> {
         let options = ["--dns-server", "192.0.2.53", "--trust-bundle", "$SITE/world/ca.crt"];
-        self.site.run(&Self::policy(rules)).under(&words(&self.entrance())).options(&options)
+        run.under(&words(&self.entrance())).options(&options)
     }
 
     /// The rules that [`Self::run`] puts before the usual ones.

@@ -7,10 +7,10 @@ use std::path::Path;
 
 use nix::errno::Errno;
 use nix::fcntl::open;
-use nix::mount::MsFlags;
+use nix::mount::{MsFlags, mount};
 use nix::sys::stat::Mode;
 
-use super::{NO_LINKS, bind, descriptor_path, mount_new};
+use super::{NO_LINKS, NONE, bind, descriptor_path, mount_new};
 use crate::{GENERATED_FOLDER, Generated};
 
 /// Call this once `/tmp` is the run's own.
@@ -34,5 +34,6 @@ pub fn show(files: &[Generated]) -> io::Result<()> {
             }
         }
     }
-    Ok(())
+    // The agent may own these files, and must not choose what a confined sub-agent trusts.
+    Ok(mount(NONE, folder, NONE, flags | MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY, NONE)?)
 }

@@ -1,6 +1,7 @@
 //! The run's view of the file system: the host's, with its own `/proc`, `/dev/pts`, `/tmp` and `/dev/shm`.
 //!
-//! Nothing is mounted read-only, since `EROFS` would hide refusals from the hooks, and nothing is created on the host.
+//! None of the host's files is made read-only, since `EROFS` would hide refusals from the hooks, and nothing is
+//! created on the host.
 
 mod generated;
 mod temporary;

@@ -7,29 +7,11 @@ use std::sync::Arc;
 use varek_common::flags::{APPEND, CREAT, EXCHANGE, MAKE, RDWR, REMOVE, RENAME_TO, WRONLY};
 use varek_egress::Ready;
 use varek_evidence::display_path;
-use varek_policy::{Effective, HostName, Kind, Layers, Network, Question, Role, Rule, Verb, Verdict};
+use varek_policy::{Effective, HostName, Kind, Layers, Question, Role, Rule, Verb, Verdict};
 use varek_solver::Solver;
-
-use crate::Error;
 
 const WRITES: [u32; 7] =
     [WRONLY, RDWR, WRONLY | APPEND, WRONLY | APPEND | CREAT, REMOVE, RENAME_TO, EXCHANGE];
-
-pub fn ensure_carried(policy: &Effective) -> Result<(), Error> {
-    let settings = &policy.settings;
-    let complaint = if (policy.needs_egress() || !settings.credentials.is_empty())
-        && settings.network == Network::Shared
-    {
-        "host names and the proxy need the run's own network: remove `network shared`, or allow addresses alone"
-    } else if policy.shadow.is_some() && !settings.credentials.is_empty() {
-        "a dry run cannot hold credentials, since it lets refused calls through: remove `--dry-run`, or them"
-    } else if policy.shadow.is_some() && !settings.subagents.is_empty() {
-        "a dry run cannot have sub-agents, since it would not confine them: remove `--dry-run`, or them"
-    } else {
-        return Ok(());
-    };
-    Err(Error::Unmet(complaint.into()))
-}
 
 /// The table holds numeric rules alone, so it would allow a denied name's addresses.
 pub fn beyond_the_hooks(policy: &Effective) -> Option<String> {
@@ -93,8 +75,8 @@ pub fn reload_obstacle(old: &Effective, new: &Effective) -> Option<String> {
         );
     } else if before.proxy != after.proxy {
         return Some("`proxy` lines cannot change in a live run".into());
-    } else if (&before.credentials, &before.mcp_resources) != (&after.credentials, &after.mcp_resources) {
-        return Some("`credential` and `trust` lines cannot change in a live run".into());
+    } else if before.credentials != after.credentials {
+        return Some("`credential` lines cannot change in a live run".into());
     }
     let proxy = after.proxy.as_ref().filter(|proxy| proxy.inspect)?;
     let known: Vec<_> = allowed_hosts(old).collect();

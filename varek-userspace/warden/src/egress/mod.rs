@@ -10,7 +10,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use varek_egress::{Config, Egress, Events, Ready, Subject};
-use varek_policy::{Effective, Layers};
+use varek_policy::{Effective, Layers, Network};
 use varek_sandbox::{Paused, Spec};
 
 pub use self::fitness::{beyond_the_hooks, reload_obstacle};
@@ -29,10 +29,11 @@ impl Started {
     /// `None` if the policy has no use for one. It starts no thread.
     pub fn for_run(request: &Request) -> Result<Option<Self>, Error> {
         let policy = &request.policy;
-        fitness::ensure_carried(policy)?;
         // Even with nowhere to go, a credential's variables must get its placeholder.
         if !policy.needs_egress() && policy.settings.credentials.is_empty() {
             return Ok(None);
+        } else if policy.settings.network == Network::Shared {
+            return Err(Error::Unmet("credentials need `network private`; remove `network shared`".into()));
         }
         let mut command = Command::new("/proc/self/exe");
         command.arg0("varek").arg("egress");
