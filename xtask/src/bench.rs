@@ -14,6 +14,8 @@ use crate::{cache, workspace};
 const EVIDENCE: &str = "evidence";
 const EVIDENCE_TARGETS: &str = "Targets: a write takes at most 1000 ns, or 3x SHA-256. An audit takes at most \
     5x sha256sum, in under 50 MB however long the stream.";
+/// The last that runs on Debian 12's Python.
+const MITMPROXY_VERSION: &str = "11.0.2";
 const SANDLOCK_VERSION: &str = "0.9";
 
 #[derive(clap::Args)]
@@ -50,6 +52,13 @@ pub fn main(args: &Args) -> Result<u8> {
         host.args(args.measure("host", &varek)).arg("--sandlock").arg(sandlock()?);
         succeeded &= host.status()?.success();
     }
+    if wanted("egress") {
+        tools::require("curl", "curl")?;
+        let mut egress = Command::new(&bench);
+        egress.args(["egress", "--only", &args.only.join(","), "--varek"]).arg(&varek);
+        egress.arg("--mitmproxy").arg(mitmproxy()?).args(args.quick.then_some("--quick"));
+        succeeded &= egress.status()?.success();
+    }
     if wanted(EVIDENCE) {
         let mut cargo = workspace::cargo();
         cargo.args(["run", "--quiet", "--release", "--package", "varek-evidence", "--example", "throughput"]);
@@ -82,6 +91,15 @@ impl Args {
         words.extend(self.quick.then(|| "--quick".into()));
         words
     }
+}
+
+/// A Python environment. It is moved once it is made, so its scripts are run through its interpreter.
+fn mitmproxy() -> Result<PathBuf> {
+    cache::entry(&format!("mitmproxy-{MITMPROXY_VERSION}"), |folder| {
+        tools::require("python3", "python3-venv")?.args(["-m", "venv"]).arg(folder).run()?;
+        let mut pip = Command::new(folder.join("bin/pip"));
+        pip.args(["install", "--quiet", &format!("mitmproxy=={MITMPROXY_VERSION}")]).run()
+    })
 }
 
 fn sandlock() -> Result<PathBuf> {

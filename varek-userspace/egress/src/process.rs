@@ -62,6 +62,8 @@ fn run() -> Result<(), Failure> {
         let prepared = async {
             let mut ready =
                 credentials.fetch(&settings.credentials, options.secrets_conf, lookup.clone()).await?;
+            // It holds the values of `env:` credentials, which must not outlast a revocation.
+            varek_sys::process::wipe_environment()?;
             let inspector = match settings.proxy.as_ref().filter(|proxy| proxy.inspect) {
                 Some(proxy) => {
                     Some(Inspector::new(options.trust_bundle, rules.inspected_names(proxy), &mut ready)?)

@@ -57,7 +57,7 @@ fn quantile(samples: &[f64], fraction: f64) -> f64 {
 }
 
 /// The median, and half the distance between the quartiles.
-fn describe(place: Place, samples: &[f64]) -> String {
+pub fn describe(place: Place, samples: &[f64]) -> String {
     let middle = median(samples);
     let spread = (quantile(samples, 0.75) - quantile(samples, 0.25)) / 2.0 / middle;
     let spread = if samples.len() > 1 { format!(" ±{:.0}%", 100.0 * spread) } else { String::new() };

@@ -8,6 +8,7 @@ use http_body_util::Empty;
 use hyper::Request;
 use hyper::header::HOST;
 use hyper_util::rt::TokioIo;
+use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -202,12 +203,19 @@ async fn first_to_answer(addresses: Vec<SocketAddr>) -> Dialed {
                 () = sleep(HEAD_START), if waiting.len() > 0 => continue,
             };
             match ended {
-                Ok((stream, address)) => return stream.set_nodelay(true).map(|()| (stream, address)),
+                Ok((stream, address)) => return tune(&stream).map(|()| (stream, address)),
                 Err(error) => failure = error,
             }
         }
     })
     .await
+}
+
+/// The agent's own keep-alive probes stop at the proxy, and a model can think for longer than a router remembers.
+fn tune(stream: &TcpStream) -> io::Result<()> {
+    setsockopt(stream, sockopt::KeepAlive, &true)?;
+    setsockopt(stream, sockopt::TcpKeepIdle, &60)?;
+    stream.set_nodelay(true)
 }
 
 /// Asks the upstream proxy for a tunnel.

@@ -85,14 +85,9 @@ fn message(body: &[u8]) -> Result<(String, String, Option<String>), Refusal> {
     let named = params.iter().filter(|(key, _)| matches!(&*key.to_uppercase(), "NAME" | "URI" | "URİ"));
     let name = match named.map(|(key, value)| (key.as_str(), value)).collect::<Vec<_>>()[..] {
         [] => String::new(),
-        // A `#` would let a name pass for the end of the method.
-        [("name" | "uri", Value::String(name))] if !name.contains(|c: char| c == '#' || c.is_control()) => {
-            name.clone()
-        }
+        [("name" | "uri", Value::String(name))] if !name.contains(char::is_control) => name.clone(),
         _ => {
-            return Err(malformed(
-                "it may have one `name` or one `uri`, as text without `#` or control characters",
-            ));
+            return Err(malformed("it may have one `name` or one `uri`, as text without control characters"));
         }
     };
     Ok((method, name, id.map(|id| id.to_string())))

@@ -128,7 +128,7 @@ impl Inspection<'_> {
         if layers.is_some()
             && !used.is_some_and(|used| used.header.eq_ignore_ascii_case(AUTHORIZATION.as_str()))
         {
-            self.check_own_token(&url, &head)?;
+            check_own_token(&url, &head)?;
         }
         if let Some(used) = used {
             draft.decision.credential = Some((used.name.clone(), used.header.clone()));
@@ -182,29 +182,20 @@ impl Inspection<'_> {
         head.headers.insert(CONTENT_LENGTH, held.0.len().into());
         Ok(Bytes::from_owner(held))
     }
+}
 
-    /// A token that the agent brings to an MCP server must not be one for somewhere else.
-    fn check_own_token(&self, url: &str, head: &Parts) -> Result<(), Refusal> {
-        let resource =
-            self.visit.shared.settings.mcp_resources.iter().find(|resource| alike(&resource.url, url));
-        let is_server = |claimed: &str| match resource {
-            Some(resource) => claimed == resource.audience,
-            None => names_server(claimed, url),
-        };
-        for value in head.headers.get_all(AUTHORIZATION) {
-            let value = String::from_utf8_lossy(value.as_bytes());
-            let Some((scheme, sent)) = value.split_once([' ', '\t']) else { continue };
-            if scheme.eq_ignore_ascii_case("bearer")
-                && (resource.is_some() || token::looks_like_jwt(sent.trim()))
-            {
-                let refuse = |why| {
-                    Refusal::new(Reason::CredentialRefused, format!("the agent's own bearer token {why}"))
-                };
-                token::check(sent.trim(), is_server).map_err(refuse)?;
-            }
+/// A token that the agent brings to an MCP server must not be one for somewhere else.
+fn check_own_token(url: &str, head: &Parts) -> Result<(), Refusal> {
+    for value in head.headers.get_all(AUTHORIZATION) {
+        let value = String::from_utf8_lossy(value.as_bytes());
+        let Some((scheme, sent)) = value.split_once([' ', '\t']) else { continue };
+        if scheme.eq_ignore_ascii_case("bearer") && token::looks_like_jwt(sent.trim()) {
+            let refuse =
+                |why| Refusal::new(Reason::CredentialRefused, format!("the agent's own bearer token {why}"));
+            token::check(sent.trim(), |claimed| names_server(claimed, url)).map_err(refuse)?;
         }
-        Ok(())
     }
+    Ok(())
 }
 
 /// Whether a server might take these for one URL.

@@ -29,6 +29,7 @@ fn calls_are_decided_by_method_and_name() {
         (READ.replace("read", "delete"), "policy_match"),
         (READ.replace("read", r"\u0064elete"), "policy_match"),
         (READ.replace("read", "write"), "default_deny_unknown"),
+        (READ.replace("read", "delete#read"), "default_deny_unknown"),
         (resource.replace("/a/", "/c/"), "default_deny_unknown"),
         (format!("{notice:100}"), "max_body"),
     ] {
@@ -81,7 +82,6 @@ fn a_call_that_a_server_could_read_otherwise_is_refused() {
         READ.replace("2.0", "1.0"),
         READ.replace("7", "null"),
         READ.replace("tools/call", "tools/call#read"),
-        READ.replace("read", "re#ad"),
         READ.replace("read", r"read\u0000"),
         READ.replace(r#""read""#, "[]"),
         READ.replace(r#""id""#, r#""Method":"x","id""#),
