@@ -13,6 +13,9 @@ use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use crate::wire::{self, Order, Report};
 use crate::{Caller, Config, Event, Ready, Resolutions, Subject, lock};
 
+/// How long decisions gather in the socket. Waking this thread for each would take a core from the agent.
+const GATHERING: std::time::Duration = std::time::Duration::from_millis(1);
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// A credential, a bundle or a setting is at fault; the text says which.
@@ -120,6 +123,12 @@ impl Events {
     pub fn pump(mut self, mut record: impl FnMut(Event) -> io::Result<()>) -> io::Result<()> {
         while let Some(report) = wire::receive(&mut self.reports)? {
             match report {
+                Report::Event(event @ Event::Decision(_)) => {
+                    record(event)?;
+                    if self.reports.buffer().is_empty() {
+                        std::thread::sleep(GATHERING);
+                    }
+                }
                 Report::Event(event) => self.take(event, &mut record)?,
                 Report::Settled => self.resolutions.settle(),
                 Report::Started(_) => return Err(io::Error::other("the egress process started twice")),

@@ -43,6 +43,7 @@ pub fn main() -> ExitCode {
 
 fn run() -> Result<(), Failure> {
     varek_sys::bpf::close_inherited();
+    prctl::set_name(c"varek-proxy")?;
     prctl::set_dumpable(false)?;
     // A signal to the warden's whole session or cgroup must leave time to revoke the leases.
     for signal in [Signal::SIGPIPE, Signal::SIGHUP, Signal::SIGINT, Signal::SIGTERM] {

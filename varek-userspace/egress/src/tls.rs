@@ -91,9 +91,10 @@ impl Signer {
             permitted_subtrees: listed.map(GeneralSubtree::DnsName).collect(),
             excluded_subtrees: every_address.map(GeneralSubtree::IpAddress).into(),
         });
-        let key = KeyPair::generate()?;
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?;
         let certificate = params.self_signed(&key)?;
-        let (issuer, leaf_key) = (Issuer::new(params, key), KeyPair::generate()?);
+        let (issuer, leaf_key) =
+            (Issuer::new(params, key), KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?);
         Ok(Self { certificate, issuer, names, leaf_key, leaves: Mutex::default() })
     }
 

@@ -12,6 +12,7 @@ use crate::workload::Workload;
 
 pub const PATH: &str = "/usr/bin:/bin";
 pub const FILES_PER_FOLDER: usize = 100;
+const PLAN_STEPS: usize = 256;
 pub const MANY_RULES: usize = 10_000;
 
 #[derive(Clone)]
@@ -41,6 +42,23 @@ impl Site {
 
     pub fn policy(&self, many_rules: bool) -> PathBuf {
         self.root.join(if many_rules { "many.policy" } else { "ten.policy" })
+    }
+
+    pub fn plan(&self) -> PathBuf {
+        self.root.join("steps.plan")
+    }
+
+    /// The most steps that a plan may have, in one chain: the system's folders, then files read and files written.
+    fn write_plan(&self) -> Result<()> {
+        let system = ["/usr/ open=read", "/etc/ open=read"].map(String::from);
+        let file = |n: usize| {
+            let path = self.workspace().join(format!("project/part{}/file{n}.txt", n / 16));
+            format!("{}{}", path.display(), if n.is_multiple_of(4) { "" } else { " open=read" })
+        };
+        let steps = system.into_iter().chain((2..PLAN_STEPS).map(file)).enumerate();
+        let steps = steps.map(|(n, step)| format!("action s{n} file_open {step}\n"));
+        let edges = (1..PLAN_STEPS).map(|n| format!("edge s{} s{n}\n", n - 1));
+        Ok(fs::write(self.plan(), String::from_iter(steps.chain(edges)))?)
     }
 
     /// A command with a small, fixed environment, since a launch copies it.
@@ -87,6 +105,7 @@ impl Site {
             fs::create_dir_all(self.root.join(folder))?;
         }
         fs::copy(env::current_exe()?, self.program())?;
+        self.write_plan()?;
         let wants = |workload| workloads.contains(&workload);
         if wants(Workload::GitStatus) || wants(Workload::Grep) || wants(Workload::Untar) {
             let sources = self.tree("repo");

@@ -46,7 +46,7 @@ fn in_guest(workload: Workload) -> Vec<Comparison> {
         _ => match workload.kind() {
             Kind::Call => vec![added(workload, Peer::Landlock, None)],
             Kind::Job => vec![total(workload, Peer::Unconfined, None), whole(None)],
-            Kind::Start => against_bubblewrap(workload),
+            Kind::Start => of_start(workload),
         },
     }
 }
@@ -61,12 +61,13 @@ fn on_host(workload: Workload) -> Vec<Comparison> {
             ]
         }
         Kind::Job => vec![added(workload, Peer::Sandlock, 0.5)],
-        Kind::Start => against_bubblewrap(workload),
+        Kind::Start => of_start(workload),
     }
 }
 
-fn against_bubblewrap(workload: Workload) -> Vec<Comparison> {
+fn of_start(workload: Workload) -> Vec<Comparison> {
     let at_most = match workload {
+        StartPlan | StartHeldPlan => return vec![total(workload, Peer::Varek, 1.25)],
         StartNewWorkspace => 2.0,
         CompileBaseline => 5.0,
         CompileManyRules => 200.0,

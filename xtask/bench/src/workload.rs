@@ -47,6 +47,8 @@ pub enum Workload {
     Node,
     Start,
     StartNewWorkspace,
+    StartPlan,
+    StartHeldPlan,
     CompileBaseline,
     CompileManyRules,
 }

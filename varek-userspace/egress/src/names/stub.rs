@@ -141,12 +141,15 @@ fn reach<'a>(
     }
     let (rules, asker) = (shared.rules(), lock(&shared.names.askers).get(&crate::canonical(from)).copied());
     let subjects = asker.map_or(rules.subjects(), |asker| asker.subject..asker.subject + 1);
-    let (mut best, mut everyone) = (None::<(Permit<_>, bool)>, true);
+    let (mut best, mut everyone, mut refusal) = (None::<(Permit<_>, bool)>, true, refused());
     for subject in subjects {
         let mut reaches = false;
         for &port in &rules.ports {
             let (judgement, proxied) =
                 (rules.judge(subject, Question::Host { name, port }), shared.is_proxied(port));
+            if judgement.permit.as_ref().is_err_and(|refusal| refusal.reason == Reason::OutsidePlan) {
+                refusal = Refusal::new(Reason::OutsidePlan, "no step of the plan covers the name");
+            }
             let Ok(permit) = judgement.permit else {
                 if best.is_none() && asked.rule.is_none() {
                     (asked.subject, asked.rule) = (subject, judgement.rule);
@@ -163,7 +166,7 @@ fn reach<'a>(
         everyone &= reaches;
     }
     // A lookup carries the name outside, so it needs the right of whoever may have asked.
-    best.filter(|(_, proxied)| everyone || *proxied || rules.exact_names.contains(name)).ok_or_else(refused)
+    best.filter(|(_, proxied)| everyone || *proxied || rules.exact_names.contains(name)).ok_or(refusal)
 }
 
 fn refused() -> Refusal {

@@ -308,6 +308,8 @@ fn the_authority_vouches_only_for_the_names_that_it_inspects() {
     let lists =
         |name: &str| authority.certificate_der.windows(name.len()).any(|part| part == name.as_bytes());
     assert_eq!(["api.test", "wild.test", "other.test", "evil.test"].map(lists), [true, true, false, false]);
+    let p256 = [6, 8, 0x2a, 0x86, 0x48, 0xce, 0x3d, 3, 1, 7];
+    assert!(authority.certificate_der.windows(p256.len()).any(|part| part == p256));
     assert_eq!(authority.bundle_pem, format!("{}{}", authority.certificate_pem, AUTHORITY.pem()));
 
     run.egress.reload(run.setup.subjects(&policy("inspect", &[&server], "allow host evil.test"))).unwrap();

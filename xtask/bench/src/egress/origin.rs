@@ -31,8 +31,10 @@ impl Origin {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, "Benchmark authority");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let (issuer, key) =
-            (CertifiedIssuer::self_signed(params, KeyPair::generate()?)?, KeyPair::generate()?);
+        let (issuer, key) = (
+            CertifiedIssuer::self_signed(params, KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)?,
+            KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?,
+        );
         fs::write(&authority, issuer.pem())?;
         let leaf = CertificateParams::new([NAME, "127.0.0.1"].map(String::from))?.signed_by(&key, &issuer)?;
         let builder =

@@ -63,13 +63,17 @@ impl Bench {
             (_, Workload::CompileManyRules) => Peer::VarekManyRules.command(self, Path::new(TRUE)),
             (Peer::Varek, _) => {
                 let mut under_baseline = self.varek_run();
+                if matches!(workload, Workload::StartPlan | Workload::StartHeldPlan) {
+                    under_baseline.arg("--plan").arg(self.site.plan());
+                    under_baseline.args((workload == Workload::StartHeldPlan).then_some("--hold-to-plan"));
+                }
                 under_baseline.args(["--", TRUE]);
                 under_baseline
             }
             _ => peer.command(self, Path::new(TRUE)),
         };
         match workload {
-            Workload::Start => &mut command,
+            Workload::Start | Workload::StartPlan | Workload::StartHeldPlan => &mut command,
             Workload::StartNewWorkspace => command.current_dir(&fresh),
             _ => command.env("VAREK_STATE_DIR", fresh.path()),
         };

@@ -17,7 +17,8 @@ pub fn new_authority() -> CertifiedIssuer<'static, KeyPair> {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "Test authority");
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
+    CertifiedIssuer::self_signed(params, KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap())
+        .unwrap()
 }
 
 pub fn every_name() -> CertificateParams {
@@ -25,7 +26,7 @@ pub fn every_name() -> CertificateParams {
 }
 
 pub fn identity(params: CertificateParams, issuer: &CertifiedIssuer<KeyPair>) -> Option<Arc<ServerConfig>> {
-    let key = KeyPair::generate().unwrap();
+    let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
     let chain = vec![params.signed_by(&key, issuer).unwrap().der().clone()];
     let builder = ServerConfig::builder_with_provider(provider());
     let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
