@@ -64,7 +64,9 @@ fn socket_bind(context: LsmContext) -> Answer {
         match endpoint(sock, pointer(&context, 1).raw(), context.arg(2)) {
             // Any address and any port is what connecting would bind anyway.
             Some(local) if local.port == 0 && local.is_unspecified() => PASS,
-            local => decide(run, Action::Bind, local),
+            Some(local) => decide(run, Action::Bind, Some(local)),
+            // Apart, or the compiler spills the endpoint that is not there, which the verifier refuses.
+            None => run.conclude_at(Action::Bind, 0, Place::NONE, Outcome::Unresolved),
         }
     })
 }

@@ -136,6 +136,7 @@ impl varek_mediator::Nursery for Nursery {
             "obo": obo,
             "confined": actor.party != 0,
             "cgroup": has_cgroup,
+            "table_digest": table.map(|table| table.cells_digest),
         });
         self.scribe.write(|desk| {
             desk.subjects.ticket = Some(self.ticket);

@@ -1,7 +1,7 @@
 //! What one party may not reach of another: its folders in `/proc`, its pipes and memfds, and its abstract sockets.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::Result;
 use nix::dir::Dir;
@@ -39,13 +39,14 @@ impl Request<'_> {
     /// Whether the caller may reopen an object that no rule speaks of. `O_PATH` opens pass us by and can reach
     /// another party's descriptors, so the caller must already have it open in earnest.
     pub fn may_reopen(&self, object: &Object) -> bool {
-        if self.run.parted().is_none() {
+        let is_in_earnest =
+            |file: &OwnedFd| fcntl(file, FcntlArg::F_GETFL).is_ok_and(|it| it & libc::O_PATH == 0);
+        if self.run.parted().is_none() || is_in_earnest(&object.fd) {
             return true;
         }
         let is_object = |number| -> Result<bool> {
             let file = self.caller.take(number)?;
-            Ok(Status::of(file.as_fd())?.inode == object.status.inode
-                && fcntl(&file, FcntlArg::F_GETFL)? & libc::O_PATH == 0)
+            Ok(Status::of(file.as_fd())?.inode == object.status.inode && is_in_earnest(&file))
         };
         let listing = self.caller.open("fd", OFlag::O_RDONLY).and_then(Dir::from_fd);
         let listed = listing.into_iter().flatten().flatten();
