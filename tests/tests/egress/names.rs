@@ -31,6 +31,17 @@ fn a_name_allows_its_own_addresses_and_port_and_no_dns() {
 }
 
 #[test]
+fn a_refused_name_is_in_the_summary_with_the_rule_that_would_allow_it() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        let run = world.run(NAMES).with_summary().shell(&format!("{CURL}refused https://other.example.com/"));
+        let run = world.audited(run).said("--rule 'allow host other.example.com:443'");
+        site.varek(&["refusals", run.log()]).said("connect other.example.com");
+        site.varek(&["export", run.log(), "--format", "ocsf"]).exited(0).said("other.example.com");
+    });
+}
+
+#[test]
 fn a_denied_name_holds_against_a_later_block_of_addresses() {
     on_each_backend(|site| {
         let world = World::new(site);

@@ -129,9 +129,13 @@ fn words(owned: &[String]) -> Vec<&str> {
 
 /// The interpreter that has the packages of `requirements.txt`, and the rules that let a run use it.
 pub fn python() -> Option<(String, String)> {
+    python_with(&["mcp", "requests"])
+}
+
+pub fn python_with(packages: &[&str]) -> Option<(String, String)> {
     let has_packages = |python: &PathBuf| {
-        let probe = "from importlib.metadata import version; version('mcp'); version('requests')";
-        Command::new(python).args(["-c", probe]).output().is_ok_and(|output| output.status.success())
+        let probe = format!("from importlib.metadata import version; [*map(version, {packages:?})]");
+        Command::new(python).args(["-c", &probe]).output().is_ok_and(|output| output.status.success())
     };
     let Some(python) = env::var_os("VAREK_TEST_PYTHON").map(PathBuf::from).filter(has_packages) else {
         skip("VAREK_TEST_PYTHON does not name a Python with the packages of tests/requirements.txt");

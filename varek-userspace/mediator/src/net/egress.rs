@@ -20,7 +20,8 @@ use crate::request::{Reply, Request};
 pub trait Egress: Send + Sync {
     fn doors(&self) -> &Doors;
 
-    fn holders(&self, address: IpAddr) -> Holders;
+    /// May wait for the run's first lookups, unless the address `is_allowed` by number and no name could change that.
+    fn holders(&self, address: IpAddr, is_allowed: bool) -> Holders;
 
     /// Once this is true, nothing is allowed by name or handed over.
     fn is_gone(&self) -> bool;
@@ -71,14 +72,15 @@ impl Request<'_> {
         let Some(egress) = self.run.network.egress.as_ref().filter(|_| !is_special(to.ip())) else {
             return Route::Numeric;
         };
-        let (doors, Holders { names, is_synthetic }) = (egress.doors(), egress.holders(to.ip()));
+        let (doors, by_number) = (egress.doors(), self.allows(Question::Connect(to)));
+        let Holders { names, is_synthetic } = egress.holders(to.ip(), by_number);
         let is_proxied = doors.proxied_ports.contains(&to.port());
         if is_synthetic {
             return if is_proxied && socket.is_stream() { Route::Proxy } else { Route::Nowhere };
         }
         if is_proxied {
             let verdict = self.policy.solver.decide(&Question::Dial { address: to, names: &names }).verdict;
-            let is_direct = self.allows(Question::Connect(to)) && (!doors.is_dry || names.is_empty());
+            let is_direct = by_number && (!doors.is_dry || names.is_empty());
             match verdict {
                 Verdict::Unsatisfied => {}
                 _ if is_direct => {}
@@ -112,9 +114,10 @@ impl Request<'_> {
         self.permit(&[claim].into_iter().chain(numeric).collect::<Vec<_>>(), socket)?.act(act)
     }
 
+    /// The names that could keep a send from an address. None can allow it.
     pub(super) fn names_of(&self, address: IpAddr) -> Vec<String> {
         let egress = self.run.network.egress.as_ref().filter(|_| !is_special(address));
-        egress.map(|egress| egress.holders(address).names).unwrap_or_default()
+        egress.map(|egress| egress.holders(address, true).names).unwrap_or_default()
     }
 
     /// Connects the caller's own socket to the proxy, which decides by the name that it then hears.

@@ -21,6 +21,8 @@ impl Probe {
         Some(match action {
             Action::Connect | Action::Send => match object.strip_prefix(b"unix:").unwrap_or(object) {
                 path @ [b'/', ..] => Self::Unix { path: path.to_vec() },
+                // A refused lookup has no port, and nearly every client wants this one.
+                name if !name.contains(&b':') => Self::host(&format!("{}:443", str::from_utf8(name).ok()?))?,
                 _ => address().map(Self::Connect).or_else(|| Self::host(str::from_utf8(object).ok()?))?,
             },
             Action::Proxy => Self::host(str::from_utf8(object).ok()?)?,

@@ -132,12 +132,13 @@ impl varek_mediator::Egress for Link {
         &self.doors
     }
 
-    fn holders(&self, address: IpAddr) -> Holders {
+    fn holders(&self, address: IpAddr, is_allowed: bool) -> Holders {
         let resolutions = self.process.resolutions();
         let names = resolutions.names(address);
         let is_synthetic = is_synthetic(address) && !self.doors.proxied_ports.is_empty() && !names.is_empty();
         // One slow name must not hold up a connect to another, unless it could turn out to be denied.
-        if is_synthetic || self.is_gone() || (!names.is_empty() && !self.denies_names.load(SeqCst)) {
+        let is_known = (is_allowed || !names.is_empty()) && !self.denies_names.load(SeqCst);
+        if is_synthetic || is_known || self.is_gone() {
             return Holders { names, is_synthetic };
         }
         resolutions.wait_until_settled(PATIENCE);

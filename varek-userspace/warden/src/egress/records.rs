@@ -7,7 +7,7 @@ use varek_checker::Certificate;
 use varek_common::Action;
 use varek_egress::{DnsQuestion, Event, Outcome};
 use varek_evidence::{Decision, Reason, Traffic, display_safe};
-use varek_policy::{Record, RuleId, Verdict};
+use varek_policy::{Question, Record, RuleId, Verb, Verdict};
 use varek_solver::Ruling;
 
 use crate::scribe::Desk;
@@ -24,7 +24,10 @@ pub fn write(desk: &mut Desk, event: &Event) -> Result<(), String> {
     let (name, fields) = match event {
         Event::Decision(decision) => return write_decision(desk, decision),
         Event::Reloaded => return Ok(()),
-        Event::DnsQuestion(question) => ("dns_question", describe_question(desk, question)),
+        Event::DnsQuestion(question) => {
+            write_refused_lookup(desk, question)?;
+            ("dns_question", describe_question(desk, question))
+        }
         Event::Resolution { name, addresses, grace, generation, dynamic } => {
             let (a, aaaa): (Vec<IpAddr>, Vec<_>) = addresses.iter().partition(|address| address.is_ipv4());
             let all = [&addresses[..], grace].concat();
@@ -59,6 +62,31 @@ pub fn write(desk: &mut Desk, event: &Event) -> Result<(), String> {
         }
     };
     desk.stream.event(name, fields).map_err(|error| error.to_string())
+}
+
+/// A client that is refused a name never connects, so this record stands for the connect in summaries and metrics.
+fn write_refused_lookup(desk: &mut Desk, question: &DnsQuestion) -> Result<(), String> {
+    // Clients ask for both families at once.
+    if question.kind != "A" || question.reason == Reason::DnsStub.name() {
+        return Ok(());
+    }
+    let (subject, rule, policy) = (question.subject as u32, rule_id(question.rule), &desk.rules.recorded);
+    let deciding = policy.layers_of(subject, policy.shadow.is_none()).zip(rule);
+    let usual = |verdict| Decision::new(Action::Connect, question.name.as_bytes(), 0, verdict);
+    let outright = |reason| Decision { reason, ..usual(Verdict::Unsatisfied) };
+    let by_https = Question::Host { name: &question.name, port: 443 };
+    let decision = match deciding.and_then(|(layers, id)| layers.rule(id)).map(|rule| rule.verb) {
+        _ if question.reason == Reason::Revoked.name() => outright(Reason::Revoked),
+        _ if policy.shadow.is_some() => outright(Reason::DnsRefused),
+        Some(Verb::Deny) => Decision { rule, ..usual(Verdict::Unsatisfied) },
+        Some(_) => outright(Reason::DnsRefused),
+        None if desk.solver(subject).is_outside_plan(&by_https) => {
+            Decision { verdict: Verdict::Satisfied, ..outright(Reason::OutsidePlan) }
+        }
+        None => usual(Verdict::Unknown),
+    };
+    let traffic = Traffic { why: question.why.clone(), ..Traffic::default() };
+    desk.record(&Decision { subject, traffic: Some(&traffic), ..decision }).map_err(|error| error.to_string())
 }
 
 fn describe_question(desk: &Desk, question: &DnsQuestion) -> Value {
