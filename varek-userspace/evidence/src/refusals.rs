@@ -74,6 +74,7 @@ impl Refusal {
         let Some((_, rule)) = &self.rule else {
             let reason = match Reason::from_name(&self.reason) {
                 Some(Reason::DefaultDenyUnknown) => "no rule allows it".into(),
+                Some(Reason::OutsidePlan) => "no step of the plan covers it".into(),
                 _ => display_safe(self.reason.replace('_', " ")),
             };
             return self.policy_line.map(|line| format!("line {line}: {reason}")).unwrap_or(reason);

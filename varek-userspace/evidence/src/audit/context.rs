@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
 
 use varek_common::Action;
-use varek_policy::{HostName, Question, Role, Rule};
+use varek_policy::{HostName, Kind, Question, Role, Rule};
 
 use crate::{DecisionRecord, Event, MARK, Policy, display_safe};
 
@@ -58,12 +58,13 @@ impl Context {
             .into_iter()
             .chain(&policy.shadow)
             .chain(policy.confined.iter().map(|it| &it.layers));
-        let rules = all.flat_map(|layers| layers.rules()).filter(|rule| u64::from(rule.origin.line) == line);
-        let budgets =
-            rules.filter(|rule| rule.kind == varek_policy::Kind::Name).map(|rule| match rule.options.host {
-                Some(HostName::Wildcard { names, .. }) => Some(u64::from(names)),
-                _ => None,
-            });
+        let own = all.flat_map(|layers| &layers.0).filter(|layer| layer.role != Role::Keystone);
+        let rules = own.flat_map(|layer| &layer.rules).filter(|rule| u64::from(rule.origin.line) == line);
+        let named = rules.filter(|rule| rule.kind == Kind::Name && !rule.patterns.is_empty());
+        let budgets = named.map(|rule| match rule.options.host {
+            Some(HostName::Wildcard { names, .. }) => Some(u64::from(names)),
+            _ => None,
+        });
         let spent = self.new_names.entry(line).or_default();
         *spent += 1;
         match budgets.sum::<Option<u64>>() {

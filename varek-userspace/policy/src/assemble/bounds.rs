@@ -14,7 +14,6 @@ impl Document {
             limits: chosen.limits,
             proxy: declared.proxy(),
             credentials: declared.credentials.iter().map(|(credential, _)| credential.clone()).collect(),
-            mcp_resources: declared.resources.clone(),
             subagents: declared.subagents.iter().map(|(subagent, _)| subagent.clone()).collect(),
             require_plan: declared.require_plan,
         }
@@ -48,7 +47,6 @@ pub fn bound(run: &mut Settings, mut ceiling: Settings) -> Vec<String> {
         *asked = Some(asked.map_or(most, |asked| asked.min(most)));
     }
     run.require_plan |= ceiling.require_plan;
-    run.mcp_resources.splice(..0, ceiling.mcp_resources);
     match (&mut run.proxy, ceiling.proxy) {
         (Some(own), ceiling) => bound_proxy(own, ceiling.unwrap_or_default(), &mut overruled),
         (own @ None, ceiling) => *own = ceiling,

@@ -78,15 +78,6 @@ impl Credential {
     }
 }
 
-/// `trust mcp-resource URL [audience AUD]`.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct McpResource {
-    /// As [`crate::server_url`] spells it.
-    pub url: String,
-    /// Without `audience`, the URL as written.
-    pub audience: String,
-}
-
 /// What [`crate::Question::Request`] takes. `target` is the path and query, as sent.
 pub fn request_object(method: &str, scheme: &str, host: &str, port: u16, target: &str) -> String {
     format!("{method} {scheme}://{host}:{port}{target}")

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Credential, McpResource, Proxy, SubAgent};
+use crate::{Credential, Proxy, SubAgent};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
@@ -15,8 +15,6 @@ pub struct Settings {
     pub proxy: Option<Proxy>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub credentials: Vec<Credential>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub mcp_resources: Vec<McpResource>,
     /// In the order of their declarations.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub subagents: Vec<SubAgent>,

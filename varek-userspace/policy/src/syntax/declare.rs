@@ -1,19 +1,17 @@
-//! `proxy`, `credential` and `trust` lines, and the names that rules refer to.
+//! `proxy` and `credential` lines, and the names that rules refer to.
 
 use super::host::check_name;
 use super::lexer::{Word, Words};
 use super::traffic::Server;
-use super::unsupported;
 use super::url::{Url, port, server_url};
 use crate::error::Fault;
 use crate::links::as_path;
-use crate::{Credential, McpResource, Origin, Proxy, Store, SubAgent};
+use crate::{Credential, Origin, Proxy, Store, SubAgent};
 
 const DEFAULT_PORTS: [u16; 2] = [80, 443];
 const MAX_PORTS: usize = 16;
 const MAX_PASSTHROUGH: usize = 64;
 const MAX_CREDENTIALS: usize = 32;
-const MAX_RESOURCES: usize = 8;
 const MAX_SUBAGENTS: usize = 32;
 
 /// What a layer's texts have declared so far, each with its line.
@@ -27,7 +25,6 @@ pub(crate) struct Declared {
     upstream: Option<(String, u16)>,
     pub passthrough: Vec<(String, Origin)>,
     pub credentials: Vec<(Credential, Origin)>,
-    pub resources: Vec<McpResource>,
     pub subagents: Vec<(SubAgent, Origin)>,
     /// Of each request or MCP rule.
     pub servers: Vec<(Origin, Server)>,
@@ -104,10 +101,10 @@ impl Declared {
         words.choose("word", &[("from", ())])?;
         let store = store(&words.need("a store such as file:/etc/varek/token")?)?;
         let mut credential = Credential { name, store, audience: None, opaque: false };
-        while let Some(word) = words.next() {
+        for word in words {
             match word.after("audience=") {
                 Some(url) if credential.audience.is_none() => {
-                    https_server(&url)?;
+                    check_audience(&url)?;
                     credential.audience = Some(url.text());
                 }
                 None if word.is("opaque") && credential.audience.is_some() && !credential.opaque => {
@@ -117,25 +114,6 @@ impl Declared {
             }
         }
         self.credentials.push((credential, origin));
-        Ok(())
-    }
-
-    pub(super) fn trust(&mut self, words: &mut Words) -> Result<(), Fault> {
-        if let Some(word) = words.peek().filter(|word| word.is("issuer") || word.is("spiffe")) {
-            return Err(unsupported(word, &format!("trust {}", word.text())));
-        }
-        words.choose("thing to trust", &[("mcp-resource", ())])?;
-        let word = words.need("the server's URL")?;
-        let mut resource = McpResource { url: https_server(&word)?, audience: word.text() };
-        room(self.resources.len(), MAX_RESOURCES, "trusted MCP resources", &word)?;
-        if self.resources.iter().any(|known| known.url == resource.url) {
-            return Err(word.fault("this resource is already trusted"));
-        }
-        if words.peek().is_some() {
-            words.choose("word", &[("audience", ())])?;
-            resource.audience = words.need("the audience")?.text();
-        }
-        self.resources.push(resource);
         Ok(())
     }
 
@@ -196,9 +174,9 @@ fn upstream(text: &str) -> Result<(String, u16), String> {
     Ok((url.host, url.port))
 }
 
-fn https_server(word: &Word) -> Result<String, Fault> {
+fn check_audience(word: &Word) -> Result<(), Fault> {
     let url = server_url(&word.text()).map_err(|reason| word.fault(reason))?;
-    if url.starts_with("https:") { Ok(url) } else { Err(word.fault("tokens go only to `https://` URLs")) }
+    if url.starts_with("https:") { Ok(()) } else { Err(word.fault("tokens go only to `https://` URLs")) }
 }
 
 /// A path that is absolute, and has no empty, `.` or `..` name.

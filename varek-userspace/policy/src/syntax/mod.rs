@@ -30,7 +30,7 @@ pub const MAX_RULES: usize = 200_000;
 const MAX_PATTERN_BYTES: usize = 128 << 20;
 
 const VERBS: &[(&str, Verb)] = &[("allow", Verb::Allow), ("deny", Verb::Deny)];
-const UNSUPPORTED: &[&str] = &["ask", "step_up", "defer"];
+const UNSUPPORTED: &[&str] = &["ask", "trust", "step_up", "defer"];
 
 /// The rules of a text, one for each rule line and in their order. The file system is not consulted, so there are
 /// no variables, includes or derived rules.
@@ -86,7 +86,6 @@ enum Statement {
     Network,
     Proxy,
     Credential,
-    Trust,
     McpServer,
 }
 
@@ -103,7 +102,6 @@ const STATEMENTS: &[(&str, Statement)] = &[
     ("network", Statement::Network),
     ("proxy", Statement::Proxy),
     ("credential", Statement::Credential),
-    ("trust", Statement::Trust),
     ("mcp", Statement::McpServer),
 ];
 
@@ -155,7 +153,6 @@ impl Document {
             Statement::McpServer => self.rules.push(server::parse(words, origin, declared)?),
             Statement::Proxy => declared.proxy_line(words, origin)?,
             Statement::Credential => declared.credential(words, origin)?,
-            Statement::Trust => declared.trust(words)?,
             Statement::Import(kind) => import = Some((kind, words.need("a name")?)),
             Statement::Expect => self.expectations.push(expectation(words, origin)?),
             Statement::Require => directive::require(words, &mut declared.require_plan)?,
