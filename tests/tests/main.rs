@@ -14,6 +14,7 @@ mod launches;
 mod lifecycle;
 mod lookups;
 mod network;
+mod plans;
 mod races;
 mod renames;
 mod subagents;

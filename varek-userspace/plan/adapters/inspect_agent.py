@@ -14,6 +14,7 @@ import importlib
 import inspect
 import json
 import os
+import platform
 import sys
 import types
 from collections import deque
@@ -175,6 +176,14 @@ def openai_agents(first: object) -> Iterator[Need]:
         yield host("traces", "https://api.openai.com")
 
 
+def runtime() -> Iterator[Need]:
+    """The interpreter's own files, in its virtual environment and in the installation behind that."""
+    for prefix in sys.prefix, sys.base_prefix:
+        for name in "bin/", "lib/", f"{sys.platlibdir}/", "pyvenv.cfg":
+            if os.access(path := os.path.join(prefix, name), os.F_OK):
+                yield {"kind": "runtime", "path": path}
+
+
 def main(framework: str, entries: list[str]) -> None:
     # Whatever the project prints goes to standard error.
     report = os.fdopen(os.dup(1), "w")
@@ -183,9 +192,12 @@ def main(framework: str, entries: list[str]) -> None:
         os.environ.setdefault(f"{provider}_API_KEY", "placeholder")
     sys.path[:0] = [str(PROJECT), str(PROJECT / "src")]
     describe = langgraph if framework == "langgraph" else openai_agents
-    needs: list[Need] = [{"kind": "runtime", "path": path} for path in (sys.prefix, sys.base_prefix)]
+    needs = list(runtime())
     for entry in entries:
         needs.extend(describe(load(entry)))
+    if "openai" in sys.modules or "anthropic" in sys.modules:
+        # Their clients do this at their first request. It launches `uname`, which this run's stream will show.
+        platform.platform()
     json.dump(needs, report)
     report.close()
     # The project's threads and exit handlers are not waited for.

@@ -7,15 +7,18 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
-use varek_evidence::display_path;
+use varek_evidence::{display_path, list_runs};
 use varek_plan::generate::{Draft, agentcore, claude, imported, watsonx};
 use varek_plan::{Plan, Review};
+use varek_policy::Places;
 use varek_sandbox::{Account, find_program};
 
 use super::{Output, stream};
 use crate::policy::Selection;
 use crate::{say, status_of};
 
+/// How many others may start while an import runs.
+const RECENT_RUNS: usize = 1000;
 const MAX_REPORT_BYTES: u64 = 4 << 20;
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -147,7 +150,18 @@ impl Args {
              An import can neither write to the project nor reach the network: see `varek refusals`",
             display_path(&python)
         );
-        Ok(imported::draft(project, &report, draft)?)
+        imported::draft(project, &report, draft)?;
+        if self.no_runtime || self.no_confine {
+            return Ok(());
+        }
+        // Libraries open files of their own, which only the import's stream shows.
+        let runs = list_runs(&Places::discover()?.log_dir, RECENT_RUNS)?;
+        let own = runs
+            .iter()
+            .filter(|run| run.warden_pid == Some(child.id().into()))
+            .max_by_key(|run| run.started_ns);
+        draft.note("what else the import used");
+        stream::draft(Some(&own.context("cannot find the import's stream")?.stream), draft)
     }
 }
 

@@ -6,7 +6,8 @@ use anyhow::ensure;
 use varek_common::Action;
 use varek_evidence::{Ground, Reader, Reason, Record, display_path};
 use varek_plan::generate::{Draft, Footprint};
-use varek_policy::Probe;
+use varek_policy::{Probe, Question, Verdict};
+use varek_solver::Solver;
 
 use crate::evidence::find_log;
 use crate::policy::is_marked;
@@ -14,9 +15,22 @@ use crate::policy::is_marked;
 pub fn draft(log: Option<&Path>, draft: &mut Draft) -> anyhow::Result<()> {
     let log = find_log(log, None)?;
     let (mut reader, mut footprint) = (Reader::open(&log)?, Footprint::default());
-    let (mut calls, mut redacted) = (0, 0);
+    let (mut calls, mut redacted, mut solvers) = (0, 0, Vec::new());
     while let Some(entry) = reader.read()? {
-        let Record::Decision(record) = &entry.record else { continue };
+        let record = match &entry.record {
+            Record::Decision(record) => record,
+            Record::Event(event) if matches!(&*event.name, "run_start" | "policy_reloaded") => {
+                let confined = entry.policy.confined.iter().map(|subject| &subject.layers);
+                solvers =
+                    [&entry.policy.layers].into_iter().chain(confined).cloned().map(Solver::new).collect();
+                continue;
+            }
+            _ => continue,
+        };
+        let is_readable = |path: &[u8]| {
+            let reads = |solver: &Solver| solver.decide(&Question::Open { path, flags: 0 }).verdict;
+            solvers.get(record.subject as usize).map(reads) == Some(Verdict::Satisfied)
+        };
         let is_exempt = Reason::from_name(&record.reason).is_some_and(|it| it.ground() == Ground::Exempt);
         let Some(action) = record.known_action().filter(|_| record.allowed() && !is_exempt) else { continue };
         ensure!(
@@ -35,7 +49,7 @@ pub fn draft(log: Option<&Path>, draft: &mut Draft) -> anyhow::Result<()> {
             record.dialed.filter(|address| varek_policy::is_special(address.ip())).map(Probe::Connect);
         let probe = Probe::of_call(action, named.as_deref().unwrap_or(record.object()), record.flags);
         for probe in probe.filter(|_| !record.first).into_iter().chain(special) {
-            footprint.add(subject, probe, action == Action::Map);
+            footprint.add(subject, probe, action == Action::Map, is_readable);
         }
         record.credential.iter().for_each(|name| footprint.add_credential(subject, name));
     }

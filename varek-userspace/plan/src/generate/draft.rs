@@ -43,7 +43,7 @@ pub enum Need {
     Gap {
         text: String,
     },
-    /// The language's own files.
+    /// One of the language's own files, or with a final slash a folder of them.
     Runtime {
         path: PathBuf,
     },
@@ -76,6 +76,8 @@ pub struct Draft {
     /// Each step's label, by what it does.
     known: HashMap<String, String>,
     labels: HashSet<String>,
+    /// The agent's own file steps.
+    files: Vec<Step>,
     edges: Vec<(String, String)>,
     /// What a run will need and the plan lacks, a sentence each.
     pub gaps: Vec<String>,
@@ -102,7 +104,7 @@ impl Draft {
             Need::Note { text } => self.note(&text),
             Need::Gap { text } => self.gap(&text),
             Need::Runtime { path } if self.has_runtime && !path.starts_with("/usr") => {
-                self.folder("runtime", &path, false)
+                self.step("runtime", file(path.as_os_str().as_bytes(), false))
             }
             Need::Runtime { .. } => {}
             Need::Folder { label, path, write } => self.folder(&label, &path, write),
@@ -153,6 +155,7 @@ impl Draft {
         let label = [stem.clone()].into_iter().chain(numbered).find(|label| !self.labels.contains(label))?;
         self.lines.push(format!("action {label} {step}"));
         self.labels.insert(label.clone());
+        self.files.extend((step.kind == FILE_OPEN && !step.fields.contains_key("as")).then(|| step.clone()));
         self.known.insert(identity, label.clone());
         Some(label)
     }
@@ -224,13 +227,16 @@ impl Draft {
             .map_or(Ok(text), |flaw| Err(Error::Refused(flaw)))
     }
 
-    /// Whether the runtime's steps allow the agent this use of a path.
-    pub(super) fn runtime_covers(&self, path: &[u8], write: bool) -> bool {
-        let covers = |&(_, known, writes): &(_, &str, bool)| {
-            let is_within = known.ends_with('/') && [path, b"/"].concat().starts_with(known.as_bytes());
-            (writes || !write) && (is_within || path == known.as_bytes())
-        };
-        self.has_runtime && RUNTIME.iter().any(covers)
+    pub(super) fn leads_through(&self, folder: &[u8]) -> bool {
+        let folder = [folder.strip_suffix(b"/").unwrap_or(folder), b"/"].concat();
+        self.files.iter().any(|step| step.target.starts_with(&folder))
+    }
+
+    /// Whether the steps so far allow the agent this use of a path.
+    pub(super) fn covers(&self, path: &[u8], write: bool) -> bool {
+        let folder = [path, b"/"].concat();
+        let holds = |known: &[u8]| path == known || (known.ends_with(b"/") && folder.starts_with(known));
+        self.files.iter().any(|step| (!write || step.fields.is_empty()) && holds(&step.target))
     }
 }
 

@@ -18,7 +18,8 @@ type Subject = Option<String>;
 pub struct Footprint {
     /// By whether they were written.
     files: BTreeMap<(Subject, bool), BTreeSet<Vec<u8>>>,
-    lookups: BTreeSet<(Subject, Vec<u8>)>,
+    /// With whether the rules would allow a read, which is the least that a step can ask for.
+    lookups: BTreeMap<(Subject, Vec<u8>), bool>,
     mappings: BTreeSet<(Subject, Vec<u8>)>,
     others: BTreeMap<String, Step>,
     listens: BTreeSet<String>,
@@ -26,14 +27,22 @@ pub struct Footprint {
 
 impl Footprint {
     /// One allowed call. An executable mapping comes as a launch with `is_mapping`.
-    pub fn add(&mut self, subject: Option<&str>, probe: Probe, is_mapping: bool) {
+    pub fn add(
+        &mut self,
+        subject: Option<&str>,
+        probe: Probe,
+        is_mapping: bool,
+        is_readable: impl Fn(&[u8]) -> bool,
+    ) {
         let whose = subject.map(String::from);
         match probe {
             Probe::Open { path, flags } => {
                 let write = flags & (flags::WRITING | flags::APPEND) != 0;
                 self.files.entry((whose, write)).or_default().insert(path);
             }
-            Probe::Lookup { path } => _ = self.lookups.insert((whose, path)),
+            Probe::Lookup { path } => {
+                _ = self.lookups.entry((whose, path)).or_insert_with_key(|(_, path)| is_readable(path))
+            }
             Probe::Exec { path, .. } if is_mapping => _ = self.mappings.insert((whose, path)),
             Probe::Exec { path, .. } => self.other(whose, Step::new(PROCESS_EXEC, path)),
             Probe::Listen(address) => _ = self.listens.insert(address.to_string()),
@@ -63,16 +72,21 @@ impl Footprint {
 
     /// Files are named one by one as far as the plan has room, and after that by their deepest folders.
     pub fn draft(mut self, draft: &mut Draft) {
-        for (subject, path) in std::mem::take(&mut self.lookups).into_iter().rev() {
+        let mut unreadable = Vec::new();
+        for ((subject, path), is_readable) in std::mem::take(&mut self.lookups).into_iter().rev() {
             // The folders on the way to a step can be looked up without one of their own.
             let folder = [path.strip_suffix(b"/").unwrap_or(&path), b"/"].concat();
             let mut own = self.files.iter().filter(|((whose, _), _)| *whose == subject);
-            if !own.any(|(_, paths)| beneath(paths, &folder).next().is_some()) {
+            if own.any(|(_, paths)| paths.contains(&path) || beneath(paths, &folder).next().is_some()) {
+                continue;
+            } else if is_readable {
                 self.files.entry((subject, false)).or_default().insert(path);
+            } else {
+                unreadable.push(path);
             }
         }
         for ((subject, write), paths) in &mut self.files {
-            paths.retain(|path| subject.is_some() || !draft.runtime_covers(path, *write));
+            paths.retain(|path| subject.is_some() || !draft.covers(path, *write));
             // With a final slash, the root would be every file.
             if paths.remove(&b"/"[..]) {
                 draft.gap("opening the root folder");
@@ -81,7 +95,7 @@ impl Footprint {
         for (subject, path) in std::mem::take(&mut self.mappings) {
             // Only a file that the run may write needs leave to be mapped.
             let written = self.files.get(&(subject.clone(), true)).is_some_and(|paths| paths.contains(&path));
-            if written || (subject.is_none() && draft.runtime_covers(&path, true)) {
+            if written || (subject.is_none() && draft.covers(&path, true)) {
                 self.other(subject, Step::new(PROCESS_EXEC, path));
             }
         }
@@ -92,6 +106,11 @@ impl Footprint {
         for step in files.chain(self.others.into_values()) {
             let name = step.target.split(|&byte| byte == b'/').rfind(|name| !name.is_empty());
             draft.step(&printable(name.unwrap_or_default()), step.clone());
+        }
+        for path in unreadable {
+            if !draft.covers(&path, false) && !draft.leads_through(&path) {
+                draft.gap(&format!("looking up {}, which cannot be read; name its folder", printable(&path)));
+            }
         }
         self.listens
             .iter()

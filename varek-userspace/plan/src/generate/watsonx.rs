@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_yaml_ng::Value;
-use varek_policy::Error;
+use varek_policy::{Error, read_text};
 
 use super::{Draft, Need, load, shown};
 
@@ -47,6 +47,11 @@ struct External {
 pub fn draft(project: &Path, region: Option<&str>, draft: &mut Draft) -> Result<(), Error> {
     let (mut agents, mut toolkits, mut externals) = (Vec::<Agent>::new(), Vec::<Toolkit>::new(), Vec::new());
     for file in specifications(project, MAX_DEPTH)? {
+        // A project holds other programs' files too, which need not be anything that can be read here.
+        let text = String::from_utf8_lossy(&read_text(&file)?).into_owned();
+        if !(text.contains("kind") && ["native", "mcp", "external"].iter().any(|kind| text.contains(kind))) {
+            continue;
+        }
         match load::<Value>(&file)?.get("kind").and_then(Value::as_str) {
             Some("native") => agents.push(load(&file)?),
             Some("mcp") => toolkits.push(load(&file)?),
