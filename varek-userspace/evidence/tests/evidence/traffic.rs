@@ -140,10 +140,13 @@ fn a_record_that_its_context_contradicts_fails() {
         ("\"verdict\":\"SATISFIED\"", "\"verdict\":\"UNKNOWN\"", "gate had refused"),
         ("\"plan_gate\"", "\"other\"", "not held to a plan"),
     ] {
-        let changed = Vec::from_iter(original.iter().map(|line| line.replace(honest, forged)));
+        let mut changed = Vec::from_iter(original.iter().map(|line| line.replace(honest, forged)));
+        // The rules stay as they were.
+        changed[0].clone_from(&original[0]);
         assert_ne!(changed, original, "{honest}");
         write_lines(&stream, &reseal(&changed, &host.key()));
-        assert_has(host.failure(&stream), why);
+        let failure = audit(&stream, &host.pinned()).unwrap().failure;
+        assert_has(failure.unwrap_or_else(|| panic!("`{forged}` for `{honest}` passed")), why);
     }
 }
 
