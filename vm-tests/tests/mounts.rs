@@ -8,14 +8,20 @@ fn a_file_on_a_detached_mount_has_no_name_and_is_refused() {
     needs_vm!();
     on_each_backend(|site| {
         let mount = Mount::new(site, "tmpfs", "mounted", "");
-        site.make("mounted/file=text mounted/closed=secret");
+        site.make("mounted/file=text mounted/closed=secret mounted/cold/file=text");
         let mut agent = site.agent("deny path exact $WORK/mounted/closed\nallow path /");
         agent.expect("cd mounted\nread file -> ok text\nread closed -> EACCES");
 
         // Removing a mount point detaches its mounts in every namespace.
         drop(mount);
         std::fs::remove_dir(site.path("mounted")).unwrap();
-        agent.expect("read closed -> EACCES\nread file -> EACCES\nwrite new x -> EACCES\nwrite $WORK/new x");
+        agent.expect(
+            "read closed      -> EACCES
+             read cold/file   -> EACCES
+             read file        -> EACCES
+             write new x      -> EACCES
+             write $WORK/new x",
+        );
     });
 }
 

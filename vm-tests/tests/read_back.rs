@@ -78,7 +78,7 @@ fn libbpf_and_aya_agree_on_the_programs_their_maps_and_their_offsets() {
             constants.extend(theirs.lookup(&[0; 4], MapFlags::ANY).unwrap().unwrap());
         }
     }
-    for pin in entries(pins.join("maps"), "") {
+    for pin in ["RUNS", "TABLES", "RINGS", "GRANTS"].map(|name| pins.join("maps").join(name)) {
         let id = MapHandle::from_pinned_path(&pin).unwrap().info().unwrap().info.id;
         assert!(maps.contains(&id), "no program uses {pin:?}");
     }

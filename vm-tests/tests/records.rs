@@ -42,7 +42,9 @@ fn with_its_warden_stalled_a_run_is_refused_what_cannot_be_recorded_and_no_other
     stalled.signal(Signal::SIGCONT);
     let run = stalled.finish();
     assert_eq!(recorded_opens(&site, &run), (allowed, 1));
-    assert_eq!(run.stream().event("run_end").0["lost"], refused);
+    assert!(run.stderr.contains(&format!("{refused} calls were refused")), "{}", run.stderr);
+    // Whoever audits the stream must learn that it lacks these refusals.
+    site.varek(&["audit", run.log()]).exited(0).said(&format!(" {refused}"));
 }
 
 #[test]
