@@ -150,12 +150,9 @@ impl Request<'_> {
     pub fn entry(&self, start: Option<&OwnedFd>, path: &[u8]) -> Result<Entry> {
         let end = path.iter().rposition(|&byte| byte != b'/').map_or(0, |last| last + 1);
         let begin = path[..end].iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
-        let above: &[u8] = match (begin, end) {
-            (_, 0) => b"/",
-            (0, _) => b".",
-            _ => &path[..begin],
-        };
-        let (folder, last) = (self.find(start, above, true)?, &path[begin..end]);
+        // The dot makes the kernel check that the folder may be searched, as it would before the last name.
+        let above = [if end == 0 { b"/" } else { &path[..begin] }, b"."].concat();
+        let (folder, last) = (self.find(start, &above, true)?, &path[begin..end]);
         let name = folder.name.join(last);
         Ok(Entry { folder, last: CString::new(last).or(Err(Errno::EINVAL))?, slash: end < path.len(), name })
     }
@@ -168,7 +165,7 @@ impl Request<'_> {
         let (folder, relative) = (start.unwrap_or(&view.root).as_fd(), beneath_root(path));
         match open_without_links(folder, relative, flags) {
             Ok(fd) => {
-                let text = path.strip_suffix(b"/").unwrap_or(path);
+                let text = path.strip_suffix(b"/.").or(path.strip_suffix(b"/")).unwrap_or(path);
                 return view.object(fd, text.strip_prefix(b"/").is_some_and(is_plain).then_some(text));
             }
             Err(Errno::ELOOP) => {}

@@ -55,6 +55,8 @@ pub struct Object {
     pub fd: OwnedFd,
     pub status: Status,
     pub name: Name,
+    /// Whether that name had been removed when it was read.
+    pub is_deleted: bool,
 }
 
 impl Object {
@@ -104,32 +106,45 @@ impl View {
     /// Names what `fd` holds. `path` spares asking the kernel, if it is known to be the resolved one.
     pub fn object(&self, fd: OwnedFd, path: Option<&[u8]>) -> Result<Object> {
         let status = Status::of(fd.as_fd())?;
-        let name = match path {
-            Some(path) if self.mounts.is_own(status.mount) => Name::Path(spelt(path.to_vec())?),
+        let (name, is_deleted) = match path {
+            Some(path) if self.mounts.is_own(status.mount) => (Name::Path(spelt(path.to_vec())?), false),
             _ => match self.name(fd.as_fd(), &status) {
-                Err(Errno::ENAMETOOLONG) => Name::TooLong,
-                name => name?,
+                Err(Errno::ENAMETOOLONG) => (Name::TooLong, false),
+                named => named?,
             },
         };
-        Ok(Object { fd, status, name })
+        Ok(Object { fd, status, name, is_deleted })
     }
 
-    fn name(&self, fd: BorrowedFd, status: &Status) -> Result<Name> {
+    /// The name, and whether it has been removed.
+    fn name(&self, fd: BorrowedFd, status: &Status) -> Result<(Name, bool)> {
         let mut text = self.kernel_text(fd)?;
         if !self.mounts.is_own(status.mount) {
             let nameless = !text.starts_with(b"/") || status.links == 0 && text.starts_with(b"/memfd:");
             let description = || text.strip_prefix(b"/").unwrap_or(&text).to_vec();
-            return Ok(if nameless { Name::Nameless(description()) } else { Name::Foreign(text) });
+            return Ok((if nameless { Name::Nameless(description()) } else { Name::Foreign(text) }, false));
         }
+        let mut is_deleted = false;
         if text.ends_with(DELETED) {
-            // A real name can end like this too. Look it up while nothing is renamed.
+            // Look again while nothing is renamed.
             let _steady = self.keep_names();
             text = self.kernel_text(fd)?;
-            if text.ends_with(DELETED) && self.inode_at(&text) != Ok(status.inode) {
-                text.truncate(text.len() - DELETED.len());
-            }
+            is_deleted = self.says_deleted(&text, status);
         }
-        spelt(text).map(Name::Path)
+        if is_deleted {
+            text.truncate(text.len() - DELETED.len());
+        }
+        Ok((Name::Path(spelt(text)?), is_deleted))
+    }
+
+    /// Whether the name by which an object was found has been removed by now.
+    pub fn is_deleted(&self, object: &Object) -> bool {
+        self.kernel_text(object.fd.as_fd()).map_or(true, |text| self.says_deleted(&text, &object.status))
+    }
+
+    /// A real name can end like the kernel's remark, too.
+    fn says_deleted(&self, text: &[u8], status: &Status) -> bool {
+        text.ends_with(DELETED) && self.inode_at(text) != Ok(status.inode)
     }
 
     /// What the kernel calls an object. It spells a path from the root of the mount's own namespace.
@@ -184,7 +199,7 @@ impl View {
         matching.find_map(|held| held.terminal.as_ref()).map(AsFd::as_fd)
     }
 
-    /// Held while a folder or symbolic link may appear, so that none appears during [`Self::freeze_names`].
+    /// Held while a name is removed or a folder or link made, so that neither happens during [`Self::freeze_names`].
     pub fn keep_names(&self) -> RwLockReadGuard<'_, ()> {
         self.names.read().unwrap_or_else(PoisonError::into_inner)
     }

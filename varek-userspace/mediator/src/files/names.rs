@@ -114,11 +114,12 @@ impl Request<'_> {
         let as_symlink = file.status.is(libc::S_IFLNK).then(|| to.fit_for_symlink(&sibling));
         let gaining_nothing = from.map(|from| to.gaining_nothing_on(from.resolved));
         let claims: Vec<_> = [from, Some(to), as_symlink, gaining_nothing].into_iter().flatten().collect();
+        let is_own = !self.run.has_foreign_links(&file);
         self.ensure_waiting()?;
         let linked = self.permit(&claims, (&file, entry.at()))?.act(|(file, (folder, name))| {
             let _steady = self.run.view.keep_names();
             let link = || linkat(AT_FDCWD, file.link().as_c_str(), folder, name, AtFlags::AT_SYMLINK_FOLLOW);
-            self.run.hard_links.make(file, from.is_none(), link)
+            self.run.hard_links.make(file, is_own, link)
         });
         linked.map(Reply::zero)
     }
@@ -133,6 +134,7 @@ impl Request<'_> {
             b".." => return Err(Errno::ENOTEMPTY),
             _ => return Err(Errno::EBUSY),
         }
+        let _steady = self.run.view.keep_names();
         let held = entry.status()?.ok_or(Errno::ENOENT)?;
         if entry.slash && !folder {
             return Err(if held.is(libc::S_IFDIR) { Errno::EISDIR } else { Errno::ENOTDIR });
@@ -148,9 +150,9 @@ impl Request<'_> {
             if held.is(libc::S_IFDIR) == folder {
                 entry.ensure_not_mounted_on(&held)?;
             }
-            unlinkat(&entry.folder.fd, entry.last.as_c_str(), how)
+            self.run.hard_links.remove(&held, || unlinkat(&entry.folder.fd, entry.last.as_c_str(), how))
         })?;
-        self.run.hard_links.name_removed(&held);
+
         Ok(Reply::Value(0))
     }
 }

@@ -1,9 +1,11 @@
 //! Renaming, which must never give an object, or anything beneath it, rights that it lacked.
 
 use std::os::fd::RawFd;
+use std::sync::LazyLock;
 
 use nix::Result;
 use nix::errno::Errno;
+use nix::fcntl::AT_FDCWD;
 use varek_common::{Action, flags};
 use varek_evidence::Reason;
 use varek_policy::Question;
@@ -45,11 +47,12 @@ impl Request<'_> {
         self.permit(&claims, (&old, &new))?.act(|(old, new)| {
             old.ensure_not_mounted_on(&moved)?;
             displaced.map_or(Ok(()), |object| new.ensure_not_mounted_on(&object))?;
-            files::rename(old.at(), new.at(), how)
+            let rename = || files::rename(old.at(), new.at(), how);
+            match displaced.filter(|object| !exchange && object.inode != moved.inode) {
+                Some(replaced) => self.run.hard_links.remove(&replaced, rename),
+                None => rename(),
+            }
         })?;
-        if let Some(replaced) = displaced.filter(|object| !exchange && object.inode != moved.inode) {
-            self.run.hard_links.name_removed(&replaced);
-        }
         Ok(Reply::Value(0))
     }
 }
@@ -63,14 +66,21 @@ fn check_as_the_kernel_does(old: &Entry, new: &Entry, how: u32) -> Result<(Statu
     unless(!new.is_proper(), if keep { Errno::EEXIST } else { Errno::EBUSY })?;
     let (moved, displaced) = (old.status()?.ok_or(Errno::ENOENT)?, new.status()?);
     unless(keep && displaced.is_some(), Errno::EEXIST)?;
-    if exchange {
-        unless(!displaced.ok_or(Errno::ENOENT)?.is(libc::S_IFDIR) && new.slash, Errno::ENOTDIR)?;
-    }
-    unless(!moved.is(libc::S_IFDIR) && (old.slash || new.slash && !exchange), Errno::ENOTDIR)?;
+    unless(exchange && displaced.is_none(), Errno::ENOENT)?;
+    let at_new = if exchange { displaced.unwrap_or(moved) } else { moved };
+    let misplaced_slash = old.slash && !moved.is(libc::S_IFDIR) || new.slash && !at_new.is(libc::S_IFDIR);
+    unless(misplaced_slash && *SLASHES_COME_FIRST, Errno::ENOTDIR)?;
     let holds = |outer: &Entry, inner: &Entry| {
         !outer.name.text().is_empty() && is_within(inner.folder.name.text(), outer.name.text())
     };
     unless(holds(old, new), Errno::EINVAL)?;
     unless(holds(new, old), if exchange { Errno::EINVAL } else { Errno::ENOTEMPTY })?;
+    unless(misplaced_slash, Errno::ENOTDIR)?;
     Ok((moved, displaced))
 }
+
+/// Kernels differ on whether a slash after a file's name is noticed before a move into itself. Ask with a rename
+/// that has both faults, in a file system that can rename nothing.
+static SLASHES_COME_FIRST: LazyLock<bool> = LazyLock::new(|| {
+    files::rename((AT_FDCWD, c"/proc/tty/drivers/"), (AT_FDCWD, c"/proc/tty"), 0) != Err(Errno::ENOTEMPTY)
+});
