@@ -62,7 +62,10 @@ impl Repository {
         for top in self.checkouts(site) {
             lines.add("allow path", top, "/", "lookup");
         }
-        for pointer in &self.pointers {
+        // A folder needs no rule: its config keeps it from being emptied, and the rules beneath it from being moved.
+        for pointer in
+            self.pointers.iter().filter(|path| !path.symlink_metadata().is_ok_and(|kind| kind.is_dir()))
+        {
             lines.add("deny path exact", pointer, "", RUNS_IT);
         }
         // A pointer that grants nothing may still lead git into the workspace.

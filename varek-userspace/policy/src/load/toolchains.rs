@@ -37,6 +37,7 @@ pub(crate) fn on_path(site: &Site) -> Lines {
                 lines.add_launchable(go);
             }
             Some(root) => {
+                lines.add("allow path exact", root, "", "readonly");
                 let beside = BESIDE_BIN.iter().map(|name| root.join(name));
                 beside.filter(|folder| folder.is_dir()).for_each(|folder| lines.add_launchable(&folder));
                 if root.join("pyvenv.cfg").is_file() {
