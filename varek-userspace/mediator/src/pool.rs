@@ -20,8 +20,10 @@ use crate::{MAX_WORKERS, worker};
 /// How often the supervisor looks while calls come, and while they only block.
 const BUSY_TICK: Duration = Duration::from_millis(4);
 const BLOCKED_TICK: Duration = Duration::from_millis(20);
-/// A worker retires after this many calls in a row during which another stood idle.
+/// A worker retires after this many calls in a row that another could have served as soon.
 const SPARE_TURNS: u32 = 64;
+/// Callers that take turns this often in one tick are running side by side.
+const CONTENDED: u64 = 16;
 const STACK_SIZE: usize = 1 << 20;
 
 /// The most workers that are worth having while none blocks.
@@ -33,6 +35,10 @@ pub struct Pool {
     /// Workers that wait for a call, or are about to.
     idle: AtomicUsize,
     calls: AtomicU64,
+    last_caller: AtomicU32,
+    /// How often the caller was not that of the call before. One thread alone can seem to queue, since it often
+    /// calls again before its worker is back.
+    switches: AtomicU64,
     spare_wanted: AtomicBool,
     stopping: AtomicBool,
     breaking_waits: AtomicBool,
@@ -49,6 +55,7 @@ pub struct Slot {
     call: AtomicU64,
     number: AtomicI64,
     was_blocked: AtomicBool,
+    was_switch: AtomicBool,
 }
 
 /// A thread of the mediator.
@@ -91,6 +98,9 @@ impl Pool {
         slot.caller.store(call.tid, SeqCst);
         self.idle.fetch_sub(1, SeqCst);
         self.calls.fetch_add(1, SeqCst);
+        let is_switch = self.last_caller.swap(call.tid, Relaxed) != call.tid;
+        self.switches.fetch_add(is_switch.into(), Relaxed);
+        slot.was_switch.store(is_switch, Relaxed);
         if self.supervisor_asleep.load(SeqCst) {
             self.wake_supervisor();
         }
@@ -100,7 +110,8 @@ impl Pool {
     pub fn end(&self, slot: &Slot, spare_turns: &mut u32) -> bool {
         slot.caller.store(0, SeqCst);
         let others = self.idle.load(SeqCst);
-        *spare_turns = if others == 0 { 0 } else { *spare_turns + 1 };
+        *spare_turns =
+            if others == 0 && slot.was_switch.load(Relaxed) { 0 } else { spare_turns.saturating_add(1) };
         let was_blocked = slot.was_blocked.swap(false, Relaxed);
         if others > 0 && (was_blocked || *spare_turns >= SPARE_TURNS || others >= *PARALLEL) {
             return false;
@@ -202,7 +213,9 @@ pub fn supervise(run: &Arc<Run>, first: Member) {
         let is_moving = std::mem::replace(&mut calls_seen, calls) != calls;
         let busy = workers.iter_mut().map(|worker| usize::from(worker.check(run))).sum::<usize>();
         let spare_wanted = pool.spare_wanted.swap(false, SeqCst);
-        let is_queueing = || workers.len() < *PARALLEL && worker::listener_shows(run, PollFlags::POLLIN);
+        let is_contended = pool.switches.swap(0, Relaxed) >= CONTENDED;
+        let is_queueing =
+            || is_contended && workers.len() < *PARALLEL && worker::listener_shows(run, PollFlags::POLLIN);
         if pool.idle.load(SeqCst) == 0 && (spare_wanted || (busy > 0 && !is_moving) || is_queueing()) {
             if workers.len() < MAX_WORKERS {
                 // If the host has no thread to spare, the next tick tries again.
