@@ -48,7 +48,7 @@ impl Config {
             seen.push(key);
             let place = (!value.is_empty()).then(|| path.with_file_name(OsStr::from_bytes(value)));
             match key {
-                "policy" if builtin::all().any(|(name, _)| name.as_bytes() == value) => {
+                "policy" if builtin::is_built_in(&printable(value)) => {
                     config.policy = Some(OsStr::from_bytes(value).into());
                 }
                 "policy" => config.policy = place,

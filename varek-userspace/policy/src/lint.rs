@@ -90,6 +90,13 @@ fn ineffective(rule: &Rule) -> Option<String> {
                 .into(),
         );
     }
+    let is_accent = |letter| matches!(letter, '\u{300}'..='\u{36f}');
+    if rule.origin.text.split(" because ").next()?.contains(is_accent) && !as_path(start).exists() {
+        return Some(
+            "an accent is stored apart from its letter (NFD), so the usual spelling is missed; retype it"
+                .into(),
+        );
+    }
     let is_foreign = |token: &Token| matches!(token, Token::Literal(bytes) if str::from_utf8(bytes).is_err());
     if pattern.0.iter().any(is_foreign) && written(b'\\') && !written(b'"') {
         return Some("this path is not UTF-8, so it misses names that are; save the file as UTF-8".into());

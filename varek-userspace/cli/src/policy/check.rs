@@ -1,6 +1,5 @@
 //! `varek policy check`.
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -9,15 +8,13 @@ use varek_checker::check_table;
 use varek_policy::{Effective, Layer, Role, Severity, lint};
 use varek_solver::{Solver, check_expectations, compile, place, shadowed};
 
-use super::{Selection, answer, cite, describe, rule_at, rule_json};
+use super::selection::Subject;
+use super::{answer, cite, describe, rule_at, rule_json};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A policy file, or a pack's name [default: what a run would use]
-    #[arg(conflicts_with_all = ["policy", "baseline"])]
-    file: Option<PathBuf>,
     #[command(flatten)]
-    selection: Selection,
+    subject: Subject,
     /// Exit 1 on a warning too
     #[arg(long)]
     strict: bool,
@@ -30,9 +27,8 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn execute(mut self) -> anyhow::Result<ExitCode> {
-        self.selection.policy = self.file.or(self.selection.policy);
-        let policy = self.selection.load()?;
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        let policy = self.subject.selection().load()?;
         let layers = &*policy.enforced;
         let own = layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
         let rules = own.filter(|rule| rule.origin.line > 0).count();

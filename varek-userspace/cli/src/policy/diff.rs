@@ -90,9 +90,7 @@ impl Example {
             Widening::Call(Probe::Unix { path }) => plain("connect", [b"unix:", &path[..]].concat()),
             Widening::Call(Probe::Connect(address)) => plain("connect", address.to_string().into()),
             Widening::Call(Probe::Listen(address)) => plain("listen", address.to_string().into()),
-            Widening::Name(name) => {
-                Self { remark: " (once names take effect)", ..plain("connect", name.into()) }
-            }
+            Widening::Name(name) => Self { remark: " (once names take effect)", ..plain("connect", name) },
             Widening::FirstLaunch { path, argv } => {
                 Self { remark: " (as a run's first command)", ..launch(path, argv) }
             }

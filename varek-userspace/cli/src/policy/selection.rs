@@ -63,3 +63,19 @@ impl Selection {
         Ok(assemble(&self.usual_request()?)?)
     }
 }
+
+// For the commands whose operand is a policy.
+#[derive(clap::Args)]
+pub(super) struct Subject {
+    /// A policy file, or a pack's name [default: what a run would use]
+    #[arg(conflicts_with_all = ["policy", "baseline"])]
+    file: Option<PathBuf>,
+    #[command(flatten)]
+    selection: Selection,
+}
+
+impl Subject {
+    pub fn selection(self) -> Selection {
+        Selection { policy: self.file.or(self.selection.policy), ..self.selection }
+    }
+}

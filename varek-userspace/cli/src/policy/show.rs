@@ -2,21 +2,18 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use serde_json::json;
 use varek_policy::{Effective, Kind, Rule, assemble, printable};
 
-use super::{Selection, answer, cite, rule_json};
+use super::selection::Subject;
+use super::{answer, cite, rule_json};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A policy file, or a pack's name [default: what a run would use]
-    #[arg(conflicts_with_all = ["policy", "baseline"])]
-    file: Option<PathBuf>,
     #[command(flatten)]
-    selection: Selection,
+    subject: Subject,
     /// Print the layers as JSON
     #[arg(long)]
     json: bool,
@@ -26,10 +23,11 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn execute(mut self) -> anyhow::Result<ExitCode> {
-        self.selection.policy = self.file.or(self.selection.policy);
-        let policy =
-            assemble(&varek_policy::Request { command: self.command, ..self.selection.usual_request()? })?;
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        let policy = assemble(&varek_policy::Request {
+            command: self.command,
+            ..self.subject.selection().usual_request()?
+        })?;
         policy.notices.iter().for_each(crate::say);
         let json = self.json.then(|| {
             let layers = policy.enforced.0.iter().map(|layer| {

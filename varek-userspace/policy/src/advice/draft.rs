@@ -17,8 +17,15 @@ const MOST_LAUNCHES: usize = 5;
 const MOST_READS: usize = 15;
 const MOST_LOOKUPS: usize = 4;
 /// Public, and their names change with every upgrade or process.
-const READ_WHOLE: &[&str] =
-    &["/usr/lib", "/usr/lib64", "/usr/share", "/usr/local/lib", "/proc/self", "/sys/devices/system"];
+const READ_WHOLE: &[&str] = &[
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/share",
+    "/usr/local/lib",
+    "/proc/self",
+    "/sys/devices/system",
+    "/sys/fs/cgroup",
+];
 /// The run's own, with names that differ each time.
 const SCRATCH: &[&str] = &["/tmp", "/dev/shm", "/dev/pts"];
 /// Too broad to be given whole, as are the home and all above it.
@@ -27,6 +34,8 @@ const NEVER_WHOLE: &[&str] =
 /// These may be read whole, but not written or launched whole.
 const SYSTEM: &[&str] =
     &["/etc", "/opt", "/usr", "/usr/bin", "/usr/sbin", "/usr/lib", "/usr/local", "/usr/local/bin"];
+/// Stands for a file that was made with no name.
+const NAMELESS: &str = "nameless";
 
 pub struct Draft {
     site: Site,
@@ -83,6 +92,9 @@ impl Draft {
             self.exceptions.extend(self.line("path exact", path, "", " lookup"));
         } else if named_like_a_secret {
             self.exceptions.extend(probe.rule());
+        } else if probe.is_nameless_file() {
+            set.insert(path.join(NAMELESS));
+            self.passing.insert(path.join(NAMELESS));
         } else {
             set.insert(path.into());
             let in_scratch = path.parent().is_some_and(|folder| is_one_of(folder, SCRATCH));

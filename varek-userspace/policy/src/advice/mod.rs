@@ -27,9 +27,15 @@ impl Probe {
         })
     }
 
+    /// `O_TMPFILE` is decided on its folder with a final `/`.
+    fn is_nameless_file(&self) -> bool {
+        matches!(self, Self::Open { path, .. } if path.len() > 1 && path.ends_with(b"/"))
+    }
+
     /// The line that allows this on its one object. It is safe to print, and holds no single quote.
     pub fn rule(&self) -> Option<String> {
         Some(match self {
+            Self::Open { path, .. } if self.is_nameless_file() => format!("allow path {}", quote(path)?),
             Self::Open { path, flags } if flags & flags::WRITING != 0 => {
                 format!("allow path exact {}", quote(path)?)
             }

@@ -190,15 +190,14 @@ pub(crate) fn user_settings(site: &Site) -> Lines {
             let path = value
                 .strip_prefix("~")
                 .map_or_else(|_| config.with_file_name(&value), |rest| site.home.join(rest));
+            let is_fixed = value.has_root() || value.starts_with("~");
             match key.as_str() {
                 "include.path" | "includeif.path" => configs.push(path),
                 "core.excludesfile" | "core.attributesfile" | "commit.template" => {
                     lines.add("allow path exact", &path, "", "readonly");
                 }
-                "core.hookspath" if value.has_root() || value.starts_with("~") => {
-                    if path.is_dir() && !site.home.starts_with(resolve(&path)) {
-                        lines.add_launchable(&path);
-                    }
+                "core.hookspath" if is_fixed && path.is_dir() && !site.home.starts_with(resolve(&path)) => {
+                    lines.add_launchable(&path);
                 }
                 _ => {}
             }

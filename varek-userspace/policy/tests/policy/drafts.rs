@@ -21,6 +21,7 @@ fn a_busy_job_gets_a_short_draft_that_stays_out_of_the_home() {
         (Action::Open, "@/home/b", 0),
         (Action::Open, "@/home/work/out/tmp-x7", flags::MAKE),
         (Action::RenameFrom, "@/home/work/out/tmp-x7", flags::RENAME_FROM),
+        (Action::Open, "@/home/work/spool/", flags::RDWR | flags::TMPFILE),
         (Action::Mkdir, "/tmp/x7", flags::MAKE),
         (Action::Exec, "/tmp/x7/tool", 0),
         (Action::Connect, "10.0.0.1:80", 0),
@@ -32,7 +33,7 @@ fn a_busy_job_gets_a_short_draft_that_stays_out_of_the_home() {
         &host.with_policy(&text),
         "yes read @/home/work/lib/7/7.js \n no write @/home/work/lib/7/7.js \n no read @/home/work/lib/.env
          yes read @/home/a \n no read @/home/c \n yes write @/home/work/out/tmp-q2 \n no write @/home/work/file
-         yes exec /tmp/q2/tool \n yes connect 10.0.0.1:80 \n no connect 10.0.0.1:81",
+         yes write @/home/work/spool/ \n yes exec /tmp/q2/tool \n yes connect 10.0.0.1:80 \n no connect 10.0.0.1:81",
     );
 }
 

@@ -157,6 +157,7 @@ fn doubtful_rules_are_warned_of_and_their_twins_are_not() {
         (b"allow path data/", "absolute", "allow path glob **/data/*"),
         (b"deny path exact /a/", "ends in `/`", "deny path /a/"),
         (b"deny path /caf\xe9/", "UTF-8", "deny path \"/caf\\xe9/\""),
+        ("deny path /cafe\u{301}/".as_bytes(), "NFD", "deny path /café/"),
         (b"deny host a.com\nallow host 0.0.0.0/0", "by name", "allow host 0.0.0.0/0\ndeny host a.com"),
     ] {
         let warnings = |text: &[u8]| lint(&parse_layer(Role::Policy, "p", text).unwrap().rules);

@@ -14,7 +14,7 @@ fn samples() -> Option<PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/compat").canonicalize().ok();
     if folder.is_none() {
         // Past the harness's capture.
-        writeln!(std::io::stderr(), "SKIP: ../shared/compat is absent").unwrap();
+        std::io::stderr().write_all(b"SKIP: ../shared/compat is absent\n").unwrap();
     }
     folder
 }
