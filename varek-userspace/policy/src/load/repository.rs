@@ -75,13 +75,18 @@ impl Repository {
         let is_apart =
             |folder: &PathBuf| !self.common.as_ref().is_some_and(|common| folder.starts_with(common));
         for folder in unused.filter(is_apart).chain(self.common.clone()) {
+            // A folder that only a pointer vouches for gets denies alone.
+            if folder.starts_with(&site.workspace) || self.common.as_ref() == Some(&folder) {
+                for samples in ["/hooks/*.sample", "/modules/**/hooks/*.sample"] {
+                    lines.add("allow path glob", &folder, samples, "");
+                }
+            }
             self.guard(&folder, &mut lines);
         }
         lines
     }
 
     fn guard(&self, git: &Path, lines: &mut Lines) {
-        lines.add("allow path glob", git, "/modules/**/hooks/*.sample", "");
         for name in ["/config", "/config.worktree", "/commondir", "/worktrees/*/config.worktree"] {
             lines.add("deny path glob", git, name, RUNS_IT);
         }

@@ -22,7 +22,7 @@ fn secrets_and_what_the_host_would_run_are_shut_beside_their_twins() {
          yes write W/node_modules/a/test.pem \n no read W/a/.ssh/config \n no read /etc/shadow \n yes read /etc/passwd
          no write W/.git/hooks/pre-push \n no write W/a/.git/modules/m/hooks/x \n yes write W/a/.git/hooks/x.sample
          no write W/.git/config \n no write W/.git/commondir \n yes write W/.git/index
-         yes write W/new/.git/config \n no write W/tools/hooks/x \n no write W/.mcp.json \n yes read W/.mcp.json
+         yes write W/.git/hooks/x.sample \n yes write W/new/.git/config \n no write W/tools/hooks/x \n no write W/.mcp.json \n yes read W/.mcp.json
          yes read @/home/.gitconfig \n yes read @/home/dotfiles/git \n no read @/home/dotfiles/other";
     host.expect(&host.request(), &lines.replace('W', "@/home/work"));
 }
@@ -55,6 +55,9 @@ fn a_worktree_counts_only_if_its_repository_points_back() {
     let shut = "no write @/home/main/.git/objects/a \n no read @/home/main/a \n yes write @/home/work/a";
     host.write("@/home/main/.git/worktrees/w/gitdir", "@/home/other/.git\n");
     host.expect(&host.request(), shut);
+
+    host.write("@/home/work/.git", "gitdir: ../main/.git\n");
+    host.expect(&host.request(), &format!("{shut}\n no write @/home/main/.git/modules/m/hooks/x.sample"));
 
     host.write("@/home/work/.git", "gitdir: forged/worktrees/w\n");
     host.write("@/home/work/forged/worktrees/w/gitdir", "@/home/work/.git\n");
