@@ -7,8 +7,10 @@
 //! | `VAREK_TEST_BACKENDS` | the backends that must work, such as `bpf,notify` | `notify` |
 //! | `VAREK_TEST_VM` | set inside the project's virtual machines | |
 //! | `VAREK_TEST_FULL` | `1` for full counts of tries | |
+//! | `VAREK_TEST_SOAK` | seconds for the soak test, which is skipped without it | |
 
 mod agent;
+mod daemon;
 mod launch;
 mod servers;
 mod site;
@@ -17,6 +19,7 @@ mod suite;
 mod terminal;
 
 pub use agent::{Agent, Tally};
+pub use daemon::{Daemon, Samples, proc_field};
 pub use launch::{Finished, Launch};
 pub use servers::{Mailbox, Server};
 pub use site::{SYSTEM_RULES, Site, Tree, WORKSPACE_RULES};

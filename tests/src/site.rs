@@ -59,6 +59,11 @@ impl Site {
         Self { state: site.root.join("state"), ..site }
     }
 
+    /// Another site with this one's state folder.
+    pub fn neighbour(&self, backend: Backend) -> Self {
+        Self { state: self.state.clone(), ..Self::new(backend) }
+    }
+
     /// A run under these rules, then [`WORKSPACE_RULES`] and [`SYSTEM_RULES`].
     pub fn run(&self, rules: &str) -> Launch<'_> {
         Launch::new(self).policy(&format!("{rules}\n{WORKSPACE_RULES}{SYSTEM_RULES}"))

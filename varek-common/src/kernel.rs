@@ -57,6 +57,8 @@ fields! {
     InodeLinks: "inode" "i_nlink",
     InodeMode: "inode" "i_mode",
     InodeNumber: "inode" "i_ino",
+    MessageControl: "msghdr" "msg_control",
+    MessageControlLen: "msghdr" "msg_controllen",
     MessageName: "msghdr" "msg_name",
     MessageNameLen: "msghdr" "msg_namelen",
     MmProgram: "mm_struct" "exe_file",

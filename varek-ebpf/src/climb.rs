@@ -10,7 +10,7 @@ use varek_common::kernel::Field;
 use varek_common::run::Ticket;
 
 use crate::cache::{self, Folder, Place};
-use crate::kernel::{Kernel, Path, Raw, Typed};
+use crate::kernel::{Kernel, Path, Raw, Typed, is_detached};
 use crate::machine::{Step, opaque};
 use crate::maps::hash_key;
 use crate::run::Run;
@@ -189,6 +189,9 @@ extern "C" fn is_process_folder(dentry: u64) -> u32 {
 extern "C" fn measure(climb: *mut Climb) -> u64 {
     // SAFETY: the caller lends its own variable.
     let Some(climb) = (unsafe { climb.as_mut() }) else { return UNSETTLED };
+    if is_detached(climb.start.mount) {
+        return Failure::Foreign as u64;
+    }
     let root = Path::new(Typed::current_task().follow(Field::TaskFs).at(Field::FsRoot));
     climb.rewind();
     (climb.moves, climb.base, climb.len) = (cache::moves().get(), Failure::TooLong as u64, 0);

@@ -194,6 +194,14 @@ pub fn is_private_clone(vfsmount: Raw) -> bool {
     vfsmount.container(Field::MountVfsmount).get::<u64>(Field::MountNamespace) == MNT_NS_INTERNAL
 }
 
+/// Whether a mount has been taken out of its namespace, as when the host removes its mount point. The cache would
+/// still know its folders by their old names.
+#[inline(always)]
+pub fn is_detached(vfsmount: impl Kernel) -> bool {
+    const MNT_UMOUNT: u32 = 0x800_0000;
+    vfsmount.get::<u32>(Field::VfsmountFlags) & MNT_UMOUNT != 0
+}
+
 /// Whether a mount is one of the kernel's own, which hold pipes, sockets, memfds and the like.
 #[inline(always)]
 pub fn holds_nameless(vfsmount: Raw) -> bool {

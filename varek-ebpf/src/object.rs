@@ -6,7 +6,7 @@ use varek_common::kernel::Field;
 
 use crate::cache::{self, Folder, Place};
 use crate::climb::{As, Failure, climb};
-use crate::kernel::{Kernel, Path, Raw, Typed};
+use crate::kernel::{Kernel, Path, Raw, Typed, is_detached};
 use crate::machine::opaque;
 use crate::run::Run;
 use crate::table::Entry;
@@ -100,6 +100,9 @@ impl Object {
 /// A folder's path with its final `/`.
 #[inline(always)]
 pub fn folder(run: Run, path: Path<Typed>) -> Result<Place, Failure> {
+    if is_detached(path.mount) {
+        return Err(Failure::Foreign);
+    }
     let folder =
         Folder { mount: path.mount.address(), dentry: path.dentry.address(), inode: path.inode().address() };
     match folder.recall(run, cache::moves().get()) {

@@ -1,6 +1,7 @@
 //! What needs root in a machine of its own: mounts, cgroups, the daemon's death, and the loaded programs.
 
 mod daemon;
+mod farm;
 mod mounts;
 mod read_back;
 mod records;

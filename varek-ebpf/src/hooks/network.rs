@@ -13,6 +13,7 @@ use super::pointer;
 use crate::cache::Place;
 use crate::estate::under_every_name;
 use crate::kernel::{Kernel, Path, Raw, Typed};
+use crate::machine::Step;
 use crate::object::Object;
 use crate::run::{Answer, PASS, REFUSE, Run, confine};
 use crate::table::{Entry, FROM_NO_ADDRESS, Piece};
@@ -39,18 +40,56 @@ fn socket_connect(context: LsmContext) -> Answer {
 #[lsm(hook = "socket_sendmsg")]
 fn socket_sendmsg(context: LsmContext) -> Answer {
     let message = pointer(&context, 1);
-    let address = Raw(message.get(Field::MessageName));
-    if address.0 == 0 {
+    let (address, control_len) =
+        (Raw(message.get(Field::MessageName)), message.get(Field::MessageControlLen));
+    if address.0 == 0 && control_len == 0 {
         return PASS;
     }
     confine(|run| {
         let Some(sock) = sock(&context, 0) else { return REFUSE };
-        let len = message.get(Field::MessageNameLen);
         if !reaches_outside(run, sock) {
             return PASS;
         }
+        if names_a_route(message.get(Field::MessageControl), control_len) != 0 {
+            return decide(run, Action::Send, None);
+        }
+        if address.0 == 0 {
+            return PASS;
+        }
+        let len = message.get(Field::MessageNameLen);
         decide(run, Action::Send, endpoint(sock, address, len).map(Endpoint::as_destination))
     })
+}
+
+/// Whether the kernel's copy of some control messages may hold a source route, which would send the packet somewhere
+/// other than the address that was decided. seccomp refuses the same as socket options.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn names_a_route(control: u64, len: u64) -> u32 {
+    const HEADER: u64 = 16;
+    const MAX_MESSAGES: u64 = 64;
+    /// Level and type: `IP_RETOPTS`, `IPV6_2292RTHDR` and `IPV6_RTHDR`.
+    const ROUTES: [u64; 3] = [7 << 32, 5 << 32 | 41, 57 << 32 | 41];
+    struct Scan {
+        at: u64,
+        end: u64,
+    }
+    impl Step for Scan {
+        #[inline(always)]
+        fn step(&mut self, _: u64) -> bool {
+            let [len, kind] = Raw(self.at).read::<[u64; 2]>();
+            let is_route = kind == ROUTES[0] || kind == ROUTES[1] || kind == ROUTES[2];
+            let is_harmless =
+                self.at + HEADER <= self.end && (HEADER..=self.end - self.at).contains(&len) && !is_route;
+            if is_harmless {
+                self.at += len.next_multiple_of(8);
+            }
+            is_harmless
+        }
+    }
+    let mut scan = Scan { at: control, end: control + len };
+    scan.repeat(MAX_MESSAGES);
+    (scan.at + HEADER <= scan.end).into()
 }
 
 #[lsm(hook = "socket_bind")]

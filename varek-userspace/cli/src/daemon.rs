@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
+use nix::sys::resource::Resource::{RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE, RLIMIT_NPROC};
+use nix::sys::resource::{RLIM_INFINITY, setrlimit};
 use nix::unistd::{dup2_stderr, dup2_stdout};
 use varek_daemon::{Home, Options, Server, start_notice};
 use varek_policy::Places;
@@ -56,6 +58,10 @@ fn start_in_background(options: Options) -> anyhow::Result<Server> {
     varek_sys::bpf::close_inherited();
     nix::unistd::daemon(false, true).context("cannot move to the background")?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o022));
+    // The daemon serves every later run, so the limits of the shell that started the first must not bind it.
+    for resource in [RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE, RLIMIT_NPROC] {
+        let _ = setrlimit(resource, RLIM_INFINITY, RLIM_INFINITY);
+    }
     let log = options.home.runtime_dir().join("daemon.log");
     let started = Server::start(options);
     println!("{}", start_notice(started.as_ref().map(drop)));

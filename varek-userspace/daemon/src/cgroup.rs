@@ -89,7 +89,7 @@ impl Runs {
             format!("{} {CPU_PERIOD_US}", thousandths.saturating_mul(CPU_PERIOD_US) / 1000)
         };
         let pids = apply("pids", stated.pids, Some(pids), |count| count.to_string())?;
-        Ok(Limits { memory, pids, cpu: apply("cpu", stated.cpu, None, quota)?, ..stated.clone() })
+        Ok(Limits { memory, pids, cpu: apply("cpu", stated.cpu, None, quota)?, ..*stated })
     }
 
     /// Destroys the runs whose wardens are gone, and returns the others with their wardens.
@@ -132,7 +132,7 @@ pub fn without_cgroup(stated: &Limits) -> Result<Limits, Error> {
     let needs = [("memory", stated.memory), ("cpu", stated.cpu), ("pids", stated.pids)];
     match needs.iter().find(|(_, limit)| limit.is_some()) {
         Some((controller, _)) => Err(unenforceable(controller)),
-        None => Ok(stated.clone()),
+        None => Ok(*stated),
     }
 }
 
@@ -203,7 +203,7 @@ impl Cgroup {
     pub fn destroy(&self) -> Result<(), Error> {
         let (mut waited, mut pause) = (Duration::ZERO, Duration::from_millis(1));
         loop {
-            match fs::remove_dir(&self.path) {
+            match remove_tree(&self.path) {
                 Err(error) if error.kind() == io::ErrorKind::ResourceBusy && waited < REMOVAL_PATIENCE => {}
                 Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
                 outcome => return outcome.doing(format_args!("remove {}", self.path.display())),
@@ -214,6 +214,18 @@ impl Cgroup {
             pause = (2 * pause).min(Duration::from_millis(500));
         }
     }
+}
+
+/// A cgroup goes with its control files, but not with its children.
+fn remove_tree(cgroup: &Path) -> io::Result<()> {
+    fs::remove_dir(cgroup).or_else(|_| {
+        for entry in
+            fs::read_dir(cgroup)?.flatten().filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir()))
+        {
+            remove_tree(&entry.path())?;
+        }
+        fs::remove_dir(cgroup)
+    })
 }
 
 fn cgroup_of(pid: i32) -> Option<PathBuf> {

@@ -120,7 +120,7 @@ impl Client {
         mode: u64,
         limits: &Limits,
     ) -> Result<(Opened, Lease), Error> {
-        let request = Request::Open { table: table.map(TableSource::offer), mode, limits: limits.clone() };
+        let request = Request::Open { table: table.map(TableSource::offer), mode, limits: *limits };
         let answer = match table {
             Some(_) => self.call_or_start(request, table, &[]),
             None => self.call(&envelope(request), None, &[], PATIENCE),

@@ -11,7 +11,7 @@ use ring::rand::{SecureRandom, SystemRandom};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
 use crate::error::{Doing, Error};
-use crate::files::{make_folder, with_suffix};
+use crate::files::with_suffix;
 
 pub struct SigningKey(Ed25519KeyPair);
 
@@ -49,7 +49,11 @@ impl SigningKey {
     }
 
     fn create(path: &Path) -> Result<(), Error> {
-        make_folder(path.parent().unwrap_or(Path::new("")))?;
+        // Root's key lies beside the host's ceiling, which every user's runs must be able to read.
+        let folder = path.parent().unwrap_or(Path::new(""));
+        varek_policy::make_open_folder(&Path::new(".").join(folder))
+            .map_err(io::Error::other)
+            .doing("create", path)?;
         let seed = random();
         let draft = with_suffix(path, &format!(".{}", hex::encode(random::<8>())));
         // Unlike a rename, a link never replaces the key of a caller who came first.

@@ -42,12 +42,7 @@ impl Places {
         let moved = variable("VAREK_STATE_DIR")?;
         let mut places = match &moved {
             Some(folder) => Self::beneath(folder, folder),
-            None if Uid::effective().is_root() => {
-                // Left to whoever makes the key, the folder would be private, and every other user's run would be
-                // refused for want of a look at the ceiling. Where it cannot be made, the key's own error says so.
-                let _ = make_open_folder(Path::new(SYSTEM_CONFIG_DIR));
-                Self::system()
-            }
+            None if Uid::effective().is_root() => Self::system(),
             None => Self::beneath(
                 &user_folder("XDG_STATE_HOME", USER_STATE_DIR)?,
                 &user_folder("XDG_CONFIG_HOME", USER_CONFIG_DIR)?,

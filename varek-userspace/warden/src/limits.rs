@@ -95,7 +95,9 @@ impl Monitor {
         {
             self.note(Limit::Tmp, scribe);
         }
-        let is_full = |most, pid| processes::descriptors(pid).count() as u64 >= most;
+        let is_full = |most, pid| {
+            processes::descriptors(pid).filter(|&number| (number as u64) < most).count() as u64 == most
+        };
         if self
             .limits
             .files

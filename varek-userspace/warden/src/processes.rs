@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs;
+use std::os::fd::RawFd;
 
 use nix::unistd::Pid;
 
@@ -18,6 +19,7 @@ pub fn beneath(init: Pid) -> HashSet<Pid> {
     found
 }
 
-pub fn descriptors(pid: Pid) -> impl Iterator<Item = fs::DirEntry> {
-    fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten()
+pub fn descriptors(pid: Pid) -> impl Iterator<Item = RawFd> {
+    let entries = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }

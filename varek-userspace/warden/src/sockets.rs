@@ -3,13 +3,13 @@
 use std::collections::HashSet;
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{
     AddressFamily, Shutdown, SockaddrLike, SockaddrStorage, getsockname, getsockopt, shutdown,
 };
+use nix::sys::stat::fstat;
 use nix::unistd::Pid;
 use varek_sys::process::{pidfd_getfd, pidfd_open};
 
@@ -41,19 +41,14 @@ impl Sockets {
         for &pid in &processes {
             // The number could have been reused since it was listed.
             let Some(process) = pidfd_open(pid).ok().filter(|_| self.holds(pid)) else { continue };
-            for entry in processes::descriptors(pid) {
-                let Some(status) = fs::metadata(entry.path()).ok().filter(|it| it.file_type().is_socket())
-                else {
-                    continue;
-                };
-                let number = entry.file_name().to_str().and_then(|name| name.parse().ok());
-                let Some(socket) = number.and_then(|number| pidfd_getfd(process.as_fd(), number).ok()) else {
-                    continue;
-                };
-                if !spared.contains(&status.ino()) && self.leads_outside(socket.as_fd(), &processes) {
+            for number in processes::descriptors(pid) {
+                let Ok(socket) = pidfd_getfd(process.as_fd(), number) else { continue };
+                let is_new =
+                    |inode: &u64| self.leads_outside(socket.as_fd(), &processes) && !spared.contains(inode);
+                if let Some(inode) = fstat(&socket).ok().map(|status| status.st_ino).filter(is_new) {
                     // An unconnected socket answers `ENOTCONN`, and is shut all the same.
                     count += usize::from(shutdown(socket.as_raw_fd(), Shutdown::Both).is_ok());
-                    spared.insert(status.ino());
+                    spared.insert(inode);
                 }
             }
         }

@@ -213,7 +213,14 @@ impl<'a> Auditor<'a> {
                 self.revoked_ns.get_or_insert(event.time_ns());
                 self.note(format!("the run was revoked at {}", when()));
             }
-            "records_lost" | "limit_hit" | "anchor_error" => {
+            "ring_full" => {
+                let refused =
+                    event.number("refused").map_or("an unknown number of".into(), |it| it.to_string());
+                self.note(format!(
+                    "{refused} more calls were refused, unrecorded, because the ring was full"
+                ));
+            }
+            "limit_hit" | "anchor_error" => {
                 self.note(format!("{} at {}: see {}", event.name, when(), entry.place));
             }
             _ => {}

@@ -279,8 +279,8 @@ fn an_event_cannot_pose_as_the_streams_own() {
     let mut run = host.run();
     assert!(run.stream.event("run_end", serde_json::json!({})).is_err());
     assert!(run.stream.event("note", serde_json::json!({ "chain": "x" })).is_err());
-    run.stream.event("records_lost", serde_json::json!({ "count": 3 })).unwrap();
-    assert_has(&host.passes(&run.finish()).notes[0], "records_lost");
+    run.stream.event("ring_full", serde_json::json!({ "refused": 3 })).unwrap();
+    assert_has(&host.passes(&run.finish()).notes[0], "3 more calls were refused");
 }
 
 fn awkward_name() -> impl Strategy<Value = Vec<u8>> {
