@@ -18,41 +18,43 @@ struct Outcome {
 
 #[test]
 fn under_a_policy_that_allows_all_a_run_is_as_if_unconfined() {
-    for seed in seeds(if in_vm() { 1 } else { 8 }) {
+    let mut faults = Vec::new();
+    for seed in seeds(if in_vm() { 2 } else { 8 }) {
         let calls = random_calls(&mut Rng::with_seed(seed));
         let unconfined = play(Backend::Notify, &calls, Site::unconfined);
-        assert!(
-            unconfined.answers.iter().filter(|answer| answer.starts_with("ok")).count() > calls.len() / 10
-        );
+        let successes = unconfined.answers.iter().filter(|answer| answer.starts_with("ok"));
+        assert!(successes.count() > calls.len() / 10);
         for backend in Backend::under_test() {
             let confined = play(backend, &calls, |site| site.agent("allow path /"));
-            compare(&calls, &confined, &unconfined, &format!("seed {seed}: {backend}, then unconfined"));
+            let fault = difference(&calls, &confined, &unconfined);
+            faults.extend(fault.map(|fault| format!("seed {seed}, {backend} then unconfined: {fault}")));
         }
     }
+    assert!(faults.is_empty(), "{}", faults.join("\n\n"));
 }
 
 #[test]
 fn under_random_policies_backends_agree_and_refused_calls_change_nothing() {
-    let mut any_refused = false;
-    for seed in seeds(if in_vm() { 3 } else { 16 }) {
+    let (backends, mut faults, mut any_refused) = (Backend::under_test(), Vec::new(), false);
+    for seed in seeds(if in_vm() { 6 } else { 16 }) {
         let mut random = Rng::with_seed(seed);
         let (rules, calls) = (random_rules(&mut random), random_calls(&mut random));
-        let backends = Backend::under_test();
-        let outcomes: Vec<_> =
-            backends.iter().map(|&backend| play(backend, &calls, |site| site.agent(&rules))).collect();
-        for other in &outcomes[1..] {
-            compare(&calls, &outcomes[0], other, &format!("seed {seed}: {backends:?} under\n{rules}"));
-        }
+        let mut note = |sides: String, fault: Option<String>| {
+            faults.extend(fault.map(|fault| format!("seed {seed}, {sides}: {fault}\n{rules}")));
+        };
+        let mut outcomes = backends.iter().map(|&backend| play(backend, &calls, |site| site.agent(&rules)));
+        let first = outcomes.next().unwrap();
+        outcomes.for_each(|other| note(format!("{backends:?}"), difference(&calls, &first, &other)));
 
-        let Outcome { answers, tree, refused } = outcomes.into_iter().next().unwrap();
+        any_refused |= first.refused;
         let let_through = |(_, answer): &(String, String)| answer != "EACCES" && answer != "EXDEV";
         let (kept, answers): (Vec<_>, Vec<_>) =
-            calls.iter().cloned().zip(answers).filter(let_through).unzip();
-        any_refused |= refused;
+            calls.into_iter().zip(first.answers).filter(let_through).unzip();
         let replayed = play(Backend::Notify, &kept, Site::unconfined);
-        let what = format!("seed {seed}: {}, then unconfined, under\n{rules}", backends[0]);
-        compare(&kept, &Outcome { answers, tree, refused }, &replayed, &what);
+        let fault = difference(&kept, &Outcome { answers, ..first }, &replayed);
+        note(format!("{} then unconfined", backends[0]), fault);
     }
+    assert!(faults.is_empty(), "{}", faults.join("\n"));
     assert!(any_refused, "no policy refused anything");
 }
 
@@ -75,16 +77,17 @@ fn play(backend: Backend, calls: &[String], start: impl Fn(&Site) -> Agent) -> O
     Outcome { answers, tree: site.tree("", false), refused }
 }
 
-#[track_caller]
-fn compare(calls: &[String], one: &Outcome, other: &Outcome, what: &str) {
+/// The first few calls with different answers, each with its number; or else the names whose entries differ.
+fn difference(calls: &[String], one: &Outcome, other: &Outcome) -> Option<String> {
     let pairs = calls.iter().zip(one.answers.iter().zip(&other.answers)).enumerate();
-    let differences: Vec<_> = pairs.filter(|(_, (_, (one, other)))| one != other).take(8).collect();
-    if let Some(&(first, _)) = differences.first() {
-        let earlier = calls.iter().zip(&one.answers).take(first).filter(|(_, answer)| *answer == "ok");
-        let earlier: Vec<_> = earlier.map(|(call, _)| call.as_str()).collect();
-        panic!("{what}\nanswers differ: {differences:?}\nafter: {}", earlier.join("; "));
+    let answers: Vec<_> = pairs.filter(|(_, (_, (one, other)))| one != other).take(4).collect();
+    if !answers.is_empty() {
+        return Some(format!("answers differ: {answers:?}"));
     }
-    assert_eq!(one.tree, other.tree, "{what}");
+    let names = one.tree.keys().chain(other.tree.keys());
+    let entries = names.map(|name| (name, one.tree.get(name), other.tree.get(name)));
+    let entries: Vec<_> = entries.filter(|(_, one, other)| one != other).collect();
+    (!entries.is_empty()).then(|| format!("trees differ: {entries:?}"))
 }
 
 fn random_rules(random: &mut Rng) -> String {

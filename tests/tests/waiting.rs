@@ -14,6 +14,8 @@ fn a_storm_of_sigchld_never_gives_a_wrong_answer() {
              true & [ -r file ] || wrong=$((wrong + 1))
              true & if [ -e closed ]; then wrong=$((wrong + 1)); fi
              i=$((i + 1))
+             # dash searches every job that it has not waited for.
+             [ $((i % 100)) != 0 ] || wait
          done
          echo $wrong of $i"
     );
