@@ -43,7 +43,8 @@ pub fn perform(words: &[&str]) -> Outcome {
         ["begin", ref operation @ ..] => {
             let line = operation.join(" ");
             let thread = thread::spawn(move || answer(&line.split(' ').collect::<Vec<_>>()));
-            done(BEGUN.lock().unwrap().push(thread))
+            BEGUN.lock().unwrap().push(thread);
+            String::new()
         }
         // The answer of the latest `begin`.
         ["join"] => {

@@ -24,8 +24,8 @@ pub fn held(name: &str) -> io::Result<Arc<File>> {
     HELD.lock().unwrap().get(name).cloned().ok_or_else(|| io::Error::other("not held"))
 }
 
-pub fn release(name: &str) {
-    HELD.lock().unwrap().remove(name);
+pub fn release(name: &str) -> Option<Arc<File>> {
+    HELD.lock().unwrap().remove(name)
 }
 
 pub fn bytes(word: &str) -> Vec<u8> {
