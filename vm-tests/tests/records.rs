@@ -33,7 +33,7 @@ fn with_its_warden_stalled_a_run_is_refused_what_cannot_be_recorded_and_no_other
     stalled.signal(Signal::SIGSTOP);
     let (mut allowed, mut refused) = (0, 0);
     while refused == 0 {
-        assert!(allowed * name.len() < 4 * varek_common::run::RING_BYTES, "the ring never filled");
+        assert!(allowed * name.len() < 64 << 20, "the ring never filled");
         for (answer, times) in stalled.tally(&format!("repeat 1 2000 open {name} RDONLY")) {
             *(if answer.ends_with("ok") { &mut allowed } else { &mut refused }) += times;
         }
@@ -42,9 +42,13 @@ fn with_its_warden_stalled_a_run_is_refused_what_cannot_be_recorded_and_no_other
     stalled.signal(Signal::SIGCONT);
     let run = stalled.finish();
     assert_eq!(recorded_opens(&site, &run), (allowed, 1));
-    assert!(run.stderr.contains(&format!("{refused} calls were refused")), "{}", run.stderr);
+    // The probe's runtime may have made calls of its own while the ring was full.
+    let counted =
+        run.stderr.split_once(" calls were refused").and_then(|(start, _)| start.rsplit(' ').next());
+    let counted: usize = counted.expect("the run says that it was refused calls").parse().unwrap();
+    assert!((refused..refused + 10).contains(&counted), "{refused} were refused, and {counted} counted");
     // Whoever audits the stream must learn that it lacks these refusals.
-    site.varek(&["audit", run.log()]).exited(0).said(&format!(" {refused}"));
+    site.varek(&["audit", run.log()]).exited(0).said(&format!(" {counted}"));
 }
 
 #[test]
