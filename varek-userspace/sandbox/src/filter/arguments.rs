@@ -63,6 +63,8 @@ pub const SETSOCKOPT: &[Case] = &[
     Case(&[is(1, IPPROTO_IPV6), is(2, libc::IPV6_RTHDR)], FORBID),
     Case(&[is(1, IPPROTO_IPV6), is(2, libc::IPV6_2292RTHDR)], FORBID),
     Case(&[is(1, IPPROTO_IPV6), is(2, libc::IPV6_2292PKTOPTIONS)], FORBID),
+    // A flow label can carry one too.
+    Case(&[is(1, IPPROTO_IPV6), is(2, libc::IPV6_FLOWLABEL_MGR)], FORBID),
     // Leaves the connection to a later send, which carries an address of its own.
     Case(&[is(1, IPPROTO_TCP), is(2, libc::TCP_FASTOPEN_CONNECT)], FORBID),
 ];

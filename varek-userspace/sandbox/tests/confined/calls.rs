@@ -7,7 +7,7 @@ fn the_kernel_refuses_what_the_table_does() {
     let socket =
         |domain: i32, kind: i32, protocol: i32| vec![SYS_socket, domain.into(), kind.into(), protocol.into()];
     // A call that reaches the kernel on descriptor 99 fails with EBADF.
-    let cases: [(Vec<i64>, i32); 24] = [
+    let cases: [(Vec<i64>, i32); 26] = [
         (socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), 0),
         (socket(AF_INET, SOCK_DGRAM, IPPROTO_UDP), 0),
         (socket(AF_INET, SOCK_STREAM, IPPROTO_SCTP), EPERM),
@@ -25,6 +25,8 @@ fn the_kernel_refuses_what_the_table_does() {
         (vec![SYS_sendmsg, 99, 0, MSG_FASTOPEN.into()], EPERM),
         (vec![SYS_setsockopt, 99, IPPROTO_IP.into(), IP_TOS.into()], EBADF),
         (vec![SYS_setsockopt, 99, IPPROTO_IP.into(), IP_OPTIONS.into()], EPERM),
+        (vec![SYS_setsockopt, 99, IPPROTO_IPV6.into(), IPV6_FLOWINFO_SEND.into()], EBADF),
+        (vec![SYS_setsockopt, 99, IPPROTO_IPV6.into(), IPV6_FLOWLABEL_MGR.into()], EPERM),
         (vec![SYS_seccomp, 1, 0, 0], EFAULT),
         (vec![SYS_seccomp, 1, SECCOMP_FILTER_FLAG_NEW_LISTENER as i64, 0], EPERM),
         (vec![SYS_clone3, 0, 0], ENOSYS),
