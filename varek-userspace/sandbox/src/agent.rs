@@ -12,11 +12,11 @@ use nix::unistd::{Pid, execve, setpgid};
 use varek_checker::filter::{CheckedFilter, Instruction};
 use varek_sys::process;
 
-use crate::backstop::Backstop;
+use crate::backstop::{self, Backstop};
 use crate::channel::{Channel, Confined};
 use crate::error::{During, Error, Failure, Step};
 use crate::signals::CallerSignals;
-use crate::{Spec, filter};
+use crate::{Landlock, Spec, filter};
 
 /// What the warden prepares for the agent's process.
 pub struct Agent {
@@ -85,6 +85,10 @@ impl Agent {
         let (listener, killable_wait) = self.install_filter().during(Step::Seccomp)?;
         if let Some(limit) = spec.open_files {
             limit_open_files(limit).during(Step::Limits)?;
+        }
+        if backstop::suits(&spec.placement) && !matches!(landlock, Landlock::Enforced { .. }) {
+            // The kernel writes a core dump to the working folder, whichever it is, with no call for the mediator.
+            setrlimit(Resource::RLIMIT_CORE, 0, 0).during(Step::Limits)?;
         }
         let confined = Confined {
             listener: listener.as_raw_fd(),

@@ -74,3 +74,14 @@ fn temporary_folders_are_noexec_where_no_rule_reaches() {
         assert_eq!(options.contains("noexec"), noexec.contains("/tmp"), "{options}");
     }
 }
+
+#[test]
+fn core_dumps_are_off_where_only_the_mediator_guards_files() {
+    let script = "ulimit -Hc";
+    let unconfined = printed(outside(users()[0], "bash").args(["-c", script]));
+    if unconfined == "0" {
+        return eprintln!("SKIP: core dumps are off already");
+    }
+    assert_eq!(printed(&mut confined(users()[0], &["--route-files"], script)), "0");
+    assert_eq!(printed(&mut confined(users()[0], &[], script)), unconfined);
+}
