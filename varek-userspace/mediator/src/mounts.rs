@@ -1,30 +1,35 @@
-//! The run's mounts. They are private and fixed, so they are read once.
+//! The run's mounts. They are private, so none is added; but the host detaches one by removing its mount point.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::fd::AsFd;
+use std::sync::Mutex;
 
 use nix::Result;
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use crate::request::lock;
 
 pub struct Mounts {
     /// Sorted.
     own: Vec<u64>,
     /// Those of `own` that make up the run's `/proc`.
     proc: Vec<u64>,
-    /// Paths beneath which an open's text does not tell enough: devices, and every procfs.
-    special: Vec<Vec<u8>>,
+    has_foreign_proc: bool,
 }
 
 impl Mounts {
     /// Reads a `mountinfo`. A procfs anywhere but at `/proc` is the host's, where `self` would be the warden: it is foreign.
     pub fn parse(mountinfo: &[u8]) -> Result<Self> {
-        let mut mounts =
-            Self { own: Vec::new(), proc: Vec::new(), special: vec!["/proc".into(), "/dev".into()] };
+        let mut mounts = Self { own: Vec::new(), proc: Vec::new(), has_foreign_proc: false };
         for line in mountinfo.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
             let mut fields = line.split(|&byte| byte == b' ');
             let id = fields.next().and_then(|id| str::from_utf8(id).ok()?.parse().ok()).ok_or(Errno::EIO)?;
             let point = fields.nth(3).ok_or(Errno::EIO)?;
             if fields.skip_while(|field| field != b"-").nth(1).ok_or(Errno::EIO)? == b"proc" {
                 if !is_within(point, b"/proc") {
-                    // Up to the first escaped byte is enough: more paths than need to take the slower way.
-                    mounts.special.extend(point.split(|&byte| byte == b'\\').next().map(<[u8]>::to_vec));
+                    mounts.has_foreign_proc = true;
                     continue;
                 }
                 mounts.proc.push(id);
@@ -43,10 +48,41 @@ impl Mounts {
         self.proc.contains(&mount)
     }
 
-    /// Whether this resolved path can be opened without a look at what it holds.
+    /// Whether this resolved path can be opened without a look at what it holds. A foreign procfs could be
+    /// anywhere, since it moves when a folder above it is renamed.
     pub fn is_ordinary(&self, path: &[u8]) -> bool {
-        !self.special.iter().any(|start| path.starts_with(start))
+        !self.has_foreign_proc && !path.starts_with(b"/proc") && !path.starts_with(b"/dev")
     }
+}
+
+/// The run's `mountinfo`, held open, and what it last said. `None` has it read again.
+pub struct MountWatch(Mutex<(File, Option<Mounts>)>);
+
+impl MountWatch {
+    /// Also returns the mounts as they are now.
+    pub fn new(mountinfo: File) -> Result<(Self, Mounts)> {
+        let text = read(&mountinfo)?;
+        Ok((Self(Mutex::new((mountinfo, Some(Mounts::parse(&text)?)))), Mounts::parse(&text)?))
+    }
+
+    /// Whether a mount still hangs beneath the run's root, and so did when any earlier name was read.
+    pub fn is_attached(&self, mount: u64) -> Result<bool> {
+        // The kernel reports a change only once, so nobody else may ask until it has been read.
+        let (mountinfo, known) = &mut *lock(&self.0);
+        let mut polled = [PollFd::new(mountinfo.as_fd(), PollFlags::POLLPRI)];
+        let is_unchanged = poll(&mut polled, PollTimeout::ZERO) == Ok(0);
+        let mounts = match known.take().filter(|_| is_unchanged) {
+            Some(mounts) => mounts,
+            None => Mounts::parse(&read(mountinfo)?)?,
+        };
+        Ok(known.insert(mounts).is_own(mount))
+    }
+}
+
+fn read(mut mountinfo: &File) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    mountinfo.rewind().and_then(|()| mountinfo.read_to_end(&mut text)).or(Err(Errno::EIO))?;
+    Ok(text)
 }
 
 /// Whether `path` is `folder` or lies beneath it.
@@ -68,7 +104,8 @@ mod tests {
         .unwrap();
         assert_eq!([30, 31, 32, 33].map(|id| mounts.is_own(id)), [true, true, false, false]);
         assert_eq!([30, 31, 32].map(|id| mounts.is_proc(id)), [false, true, false]);
-        assert!(mounts.is_ordinary(b"/srv/www"));
-        assert!(!mounts.is_ordinary(b"/srv/old root/proc/self/mem"));
+        assert!(!mounts.is_ordinary(b"/srv/renamed/proc/7/mem"));
+        let usual = Mounts::parse(b"31 30 0:5 / /proc rw - proc proc rw\n").unwrap();
+        assert_eq!([&b"/srv/www"[..], b"/proc/7/mem"].map(|path| usual.is_ordinary(path)), [true, false]);
     }
 }

@@ -240,8 +240,12 @@ impl Request<'_> {
 
     fn lead(&self, folder: BorrowedFd, name: &[u8], link: BorrowedFd, status: &Status) -> Result<Lead> {
         let view = &self.run.view;
-        if view.mounts.is_proc(status.mount) && within_process(&view.kernel_text(link)?)?.is_some() {
-            return openat(folder, name, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).map(Lead::Jump);
+        if view.mounts.is_proc(status.mount) {
+            let path = view.kernel_text(link)?;
+            view.ensure_visible(&path)?;
+            if within_process(&path)?.is_some() {
+                return openat(folder, name, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).map(Lead::Jump);
+            }
         }
         self.link_text(link, status).map(Lead::Text)
     }

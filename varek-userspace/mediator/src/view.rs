@@ -13,11 +13,13 @@ use varek_common::flags;
 use varek_sys::mediate::files::{Inode, Status};
 
 use crate::caller::Caller;
-use crate::mounts::Mounts;
+use crate::mounts::{MountWatch, Mounts, is_within};
 
 pub const DELETED: &[u8] = b" (deleted)";
 /// The run's init, which the agent cannot see.
 const INIT: &[u8] = b"1";
+/// Nor can it see the sandbox's third process, which a run has only on a terminal. So low a number is not reused.
+const LOOKOUT: &[u8] = b"/proc/3";
 
 /// What an object is decided as.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,7 +28,7 @@ pub enum Name {
     Path(Vec<u8>),
     /// A pipe, socket, memfd or the like, with the kernel's description.
     Nameless(Vec<u8>),
-    /// A path on a mount that is not the run's.
+    /// A path that does not start at the run's root.
     Foreign(Vec<u8>),
     TooLong,
 }
@@ -82,7 +84,11 @@ pub struct View {
     pub root: OwnedFd,
     /// Our own `/proc/self/fd`.
     pub descriptors: OwnedFd,
+    /// As they were at the start.
     pub mounts: Mounts,
+    mount_watch: MountWatch,
+    root_status: Status,
+    has_lookout: bool,
     inherited: Vec<Inherited>,
     names: RwLock<()>,
 }
@@ -94,10 +100,14 @@ impl View {
             let status = Status::of(fd.as_fd())?;
             Ok(Inherited { status, flags, terminal: nix::unistd::isatty(&fd).unwrap_or(false).then_some(fd) })
         };
+        let (mount_watch, mounts) = MountWatch::new(agent.open("mountinfo", OFlag::O_RDONLY)?.into())?;
         Ok(Self {
+            root_status: Status::of(root.as_fd())?,
+            has_lookout: open_without_links(root.as_fd(), beneath_root(LOOKOUT), OFlag::O_PATH).is_ok(),
             root,
             descriptors: open("/proc/self/fd", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?,
-            mounts: Mounts::parse(&agent.contents("mountinfo")?)?,
+            mounts,
+            mount_watch,
             inherited: inherited.into_iter().map(describe).collect::<Result<_>>()?,
             names: RwLock::new(()),
         })
@@ -107,7 +117,7 @@ impl View {
     pub fn object(&self, fd: OwnedFd, path: Option<&[u8]>) -> Result<Object> {
         let status = Status::of(fd.as_fd())?;
         let (name, is_deleted) = match path {
-            Some(path) if self.mounts.is_own(status.mount) => (Name::Path(spelt(path.to_vec())?), false),
+            Some(path) if self.mounts.is_own(status.mount) => (self.path(path.to_vec())?, false),
             _ => match self.name(fd.as_fd(), &status) {
                 Err(Errno::ENAMETOOLONG) => (Name::TooLong, false),
                 named => named?,
@@ -134,7 +144,29 @@ impl View {
         if is_deleted {
             text.truncate(text.len() - DELETED.len());
         }
-        Ok((Name::Path(spelt(text)?), is_deleted))
+        if !self.starts_at_root(&text, status)? {
+            return Ok((Name::Foreign(text), false));
+        }
+        Ok((self.path(text)?, is_deleted))
+    }
+
+    fn path(&self, text: Vec<u8>) -> Result<Name> {
+        self.ensure_visible(&text).and_then(|()| spelt(text)).map(Name::Path)
+    }
+
+    /// Our right to trace the agent would also show us the lookout, a copy of the warden.
+    pub fn ensure_visible(&self, path: &[u8]) -> Result<()> {
+        if self.has_lookout && is_within(path, LOOKOUT) { Err(Errno::ENOENT) } else { Ok(()) }
+    }
+
+    /// The kernel spells a path on a detached mount from that mount's top, and says `/` for whatever has been
+    /// moved out of the folder that its mount shows.
+    fn starts_at_root(&self, text: &[u8], status: &Status) -> Result<bool> {
+        let is_on_root_mount = status.mount == self.root_status.mount;
+        if text == b"/" {
+            return Ok(is_on_root_mount && status.inode == self.root_status.inode);
+        }
+        Ok(is_on_root_mount || self.mount_watch.is_attached(status.mount)?)
     }
 
     /// Whether the name by which an object was found has been removed by now.

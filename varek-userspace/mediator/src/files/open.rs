@@ -113,6 +113,10 @@ impl Request<'_> {
         if is_folder && open.word & flags::WRITING != 0 {
             return Err(Errno::EISDIR);
         }
+        if object.name.text().starts_with(b"/proc/sysvipc/") {
+            // These list the objects of whoever opens them, so the host's. Without them, `ipcs` asks the kernel.
+            return Err(Errno::ENOENT);
+        }
         let file = self.use_object(Action::Open, open.path, object, Use::Content(open.word), |object| {
             if status.is(libc::S_IFCHR) && status.special == CONTROLLING_TERMINAL {
                 return self.open_controlling_terminal(object, open.flags);
