@@ -19,14 +19,16 @@ pub struct Claim<'a> {
     pub resolved: &'a [u8],
     pub flags: u32,
     pub question: Question<'a>,
-    /// Set for a further condition on a call, which is recorded only if it fails, and then like this.
-    condition: Option<(Reason, Errno)>,
+    /// Set for a further condition on a call, which is recorded only if it fails.
+    is_condition: bool,
+    /// How it fails, if not as the rules say.
+    failure: Option<(Reason, Errno)>,
 }
 
 impl<'a> Claim<'a> {
     pub fn new(action: Action, target: &'a [u8], resolved: &'a [u8], question: Question<'a>) -> Self {
         let flags = if let Question::Open { flags, .. } = question { flags } else { 0 };
-        Self { action, target, resolved, flags, question, condition: None }
+        Self { action, target, resolved, flags, question, is_condition: false, failure: None }
     }
 
     fn on_file(action: Action, target: &'a [u8], name: &'a Name, word: Option<u32>) -> Self {
@@ -40,7 +42,11 @@ impl<'a> Claim<'a> {
     }
 
     pub fn provided(self, question: Question<'a>, reason: Reason, errno: Errno) -> Self {
-        Self { question, condition: Some((reason, errno)), ..self }
+        Self { question, failure: Some((reason, errno)), ..self.into_condition() }
+    }
+
+    pub fn into_condition(self) -> Self {
+        Self { is_condition: true, ..self }
     }
 }
 
@@ -72,7 +78,7 @@ impl<T> Permit<'_, T> {
         for ((claim, certificate), rule) in claims.iter().zip(&self.certificates).zip(self.rules) {
             let usual = self.request.decision(claim, Verdict::Satisfied);
             let reason = match (claim.action, failure) {
-                _ if claim.condition.is_some() => continue,
+                _ if claim.is_condition => continue,
                 // The path led to nothing, so nothing was opened.
                 (Action::Open, Some(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP)) => continue,
                 (Action::Open, Some(_)) => Reason::AllowedOpenFailed,
@@ -190,6 +196,10 @@ impl<'a> Request<'a> {
         if wanted.changes() && self.run.has_foreign_links(object) {
             return Err(self.refuse(&claims[0], Reason::ForeignHardLink));
         }
+        // `touch /dev/null` is common, and harmless.
+        if wanted == Use::Metadata && action != Action::Utime {
+            self.spare_host_device(&claims[0], &object.status, object)?;
+        }
         permit.act(act)
     }
 
@@ -199,8 +209,10 @@ impl<'a> Request<'a> {
         match object.name {
             Name::Path(_) => None,
             _ if wanted != Use::Metadata && inherited(wanted.word()) => Some(Reason::InheritedDescriptor),
-            // The other end of an inherited pipe is not the agent's to open.
-            Name::Nameless(_) if action != Action::Open || !inherited(None) => Some(Reason::NamelessObject),
+            // The other end of an inherited pipe is not the agent's to open, nor a read-only memfd its to change.
+            Name::Nameless(_) if action.is_lookup() || !inherited(None) || inherited(wanted.word()) => {
+                Some(Reason::NamelessObject)
+            }
             _ => None,
         }
     }
@@ -271,7 +283,7 @@ impl<'a> Request<'a> {
 
     fn refusal(&self, claim: &Claim<'a>, verdict: Verdict, rule: Option<RuleId>) -> Box<Refusal<'a>> {
         let layer = rule.and_then(|rule| self.policy.solver.layers().0.get(rule.layer as usize));
-        let (reason, errno) = claim.condition.unwrap_or_else(|| match layer.map(|layer| layer.role) {
+        let (reason, errno) = claim.failure.unwrap_or_else(|| match layer.map(|layer| layer.role) {
             Some(Role::Keystone) => (Reason::ProtectedObject, Errno::EACCES),
             _ => (Reason::usual(claim.action, verdict, claim.resolved, claim.flags), Errno::EACCES),
         });

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use varek_common::Action;
 use varek_evidence::Reason;
-use varek_policy::Question;
+use varek_policy::{Question, Verdict};
 use varek_sys::mediate::files::{self, Inode};
 
 use crate::files::{FINDING, only};
@@ -69,8 +69,8 @@ impl Request<'_> {
             let claim = Claim::new(Action::Exec, target, path, Question::Exec { path, argv, first });
             claims.push(self.named(claim, &file.name)?);
         }
-        if let Ok(Some(loader)) = &loader {
-            claims.push(self.map_claim(&loader.name)?);
+        if let (Ok(Some(loader)), Some(program)) = (&loader, stages.last()) {
+            claims.extend(self.loader_claims(&loader.name, &program.argv)?);
         }
         self.permit(&claims, (&stages, &loader))?.act(|(stages, loader)| {
             let loader = loader.as_ref().map_err(|&errno| errno)?;
@@ -113,6 +113,18 @@ impl Request<'_> {
             script = interpreter;
         }
         Err(Errno::ELOOP)
+    }
+
+    /// Any program can be named as a loader, and then runs with these arguments. The right to map it is not enough,
+    /// for that holds wherever the run cannot write: it must be readable or launchable too.
+    fn loader_claims<'c>(&self, loader: &'c Name, argv: &'c [Vec<u8>]) -> Result<[Claim<'c>; 2]> {
+        let path = loader.text();
+        let launch = Question::Exec { path, argv, first: false };
+        let access = match self.policy.solver.decide(&launch).verdict {
+            Verdict::Satisfied => Claim::new(Action::Exec, path, path, launch),
+            _ => Claim::new(Action::Open, path, path, Question::Open { path, flags: 0 }),
+        };
+        Ok([self.map_claim(loader)?, access.into_condition()])
     }
 
     fn find_launchable(&self, path: &[u8]) -> Result<Object> {
@@ -173,7 +185,10 @@ impl Request<'_> {
         let maps = self.caller.contents("maps")?;
         let mut unknown: Vec<_> = mapped_files(&maps).filter(|file| !is_known(file)).collect();
         unknown.dedup_by_key(|file| file.path);
-        unknown.iter().try_for_each(|file| self.decide_mapped(file))
+        unknown.iter().try_for_each(|file| {
+            let name = self.name_of_mapped(file);
+            self.permit(&self.loader_claims(&name, &expected.argv)?, ())?.act(Ok)
+        })
     }
 }
 

@@ -70,22 +70,21 @@ impl Request<'_> {
             // The program itself was decided when it was launched.
             let program = || self.run.view.kernel_text(self.caller.open("exe", OFlag::O_PATH)?.as_fd());
             if !file.is_anonymous() && program()? != file.path {
-                self.decide_mapped(&file)?;
+                self.permit(&[self.map_claim(&self.name_of_mapped(&file))?], ())?.act(Ok)?;
             }
         }
         Ok(Reply::PassOn)
     }
 
-    /// Decides a file that is mapped already, of which we have only the kernel's description.
-    pub fn decide_mapped(&self, file: &Mapped) -> Result<()> {
+    /// Names a file that is mapped already, of which we have only the kernel's description.
+    pub fn name_of_mapped(&self, file: &Mapped) -> Name {
         let is_in_place = self.run.view.inode_at(file.path).is_ok_and(|inode| inode.number == file.inode);
-        let name = match file.path.strip_suffix(DELETED) {
+        match file.path.strip_suffix(DELETED) {
             _ if is_in_place => Name::Path(file.path.to_vec()),
             Some(_) if file.path.starts_with(b"/memfd:") => Name::Nameless(file.path[1..].to_vec()),
             Some(last) => Name::Path(last.to_vec()),
             None => Name::Foreign(file.path.to_vec()),
-        };
-        self.permit(&[self.map_claim(&name)?], ())?.act(Ok)
+        }
     }
 
     pub fn map_claim<'c>(&self, name: &'c Name) -> Result<Claim<'c>> {

@@ -1,5 +1,6 @@
 //! File calls. Each raises the errors that the kernel would before its own hooks, then decides, then acts.
 
+mod devices;
 mod hard_links;
 mod lookup;
 mod metadata;

@@ -116,7 +116,9 @@ impl Request<'_> {
         let claims: Vec<_> = [from, Some(to), as_symlink, gaining_nothing].into_iter().flatten().collect();
         let is_own = !self.run.has_foreign_links(&file);
         self.ensure_waiting()?;
-        let linked = self.permit(&claims, (&file, entry.at()))?.act(|(file, (folder, name))| {
+        let permit = self.permit(&claims, (&file, entry.at()))?;
+        self.spare_host_device(&claims[0], &file.status, &file)?;
+        let linked = permit.act(|(file, (folder, name))| {
             let _steady = self.run.view.keep_names();
             let link = || linkat(AT_FDCWD, file.link().as_c_str(), folder, name, AtFlags::AT_SYMLINK_FOLLOW);
             self.run.hard_links.make(file, is_own, link)
@@ -146,7 +148,11 @@ impl Request<'_> {
         };
         let claims = [self.file_claim(action, &target, &entry.name, Some(flags::REMOVE))?];
         self.ensure_waiting()?;
-        self.permit(&claims, &entry)?.act(|entry| {
+        let permit = self.permit(&claims, &entry)?;
+        if !folder {
+            self.spare_host_device(&claims[0], &held, &entry.folder)?;
+        }
+        permit.act(|entry| {
             if held.is(libc::S_IFDIR) == folder {
                 entry.ensure_not_mounted_on(&held)?;
             }

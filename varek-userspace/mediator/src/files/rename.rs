@@ -44,7 +44,10 @@ impl Request<'_> {
         }
 
         self.ensure_waiting()?;
-        self.permit(&claims, (&old, &new))?.act(|(old, new)| {
+        let permit = self.permit(&claims, (&old, &new))?;
+        self.spare_host_device(&from, &moved, &old.folder)?;
+        displaced.map_or(Ok(()), |object| self.spare_host_device(&to, &object, &new.folder))?;
+        permit.act(|(old, new)| {
             old.ensure_not_mounted_on(&moved)?;
             displaced.map_or(Ok(()), |object| new.ensure_not_mounted_on(&object))?;
             let rename = || files::rename(old.at(), new.at(), how);
