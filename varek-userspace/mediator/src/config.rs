@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use varek_checker::Checker;
@@ -87,6 +88,11 @@ pub enum Error {
          where kernel.yama.ptrace_scope forbids tracing"
     )]
     Trace(io::Error),
+    #[error(
+        "the folder {0:?} ignores the case of names, so another spelling would get round a rule there; work in a \
+         folder that tells case apart, and allow nothing around a denied path in this one"
+    )]
+    IgnoresCase(PathBuf),
 }
 
 impl Error {

@@ -10,6 +10,7 @@ mod dispatch;
 mod files;
 mod judge;
 mod launch;
+mod letter_case;
 mod mapping;
 mod mounts;
 mod net;
@@ -25,8 +26,10 @@ mod view;
 mod withdrawn;
 mod worker;
 
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
 use std::sync::{Arc, Mutex, mpsc};
 
 use nix::fcntl::{OFlag, open};
@@ -139,6 +142,13 @@ fn shared_state(config: Config) -> Result<Run, Error> {
     if view.kernel_text(view.root.as_fd()).as_deref() != Ok(b"/") {
         let cause = io::Error::other("VAREK cannot run inside a chroot");
         return Err(Error::during("name the run's files")(cause));
+    }
+    if config.hooks.is_none() {
+        let workspace = agent.open("cwd", OFlag::O_PATH).and_then(|folder| view.kernel_text(folder.as_fd()));
+        let workspace = workspace.map_err(Error::during("name the workspace"))?;
+        if let Some(folder) = letter_case::unsafe_folder(&view, &config.solver, &workspace) {
+            return Err(Error::IgnoresCase(OsString::from_vec(folder).into()));
+        }
     }
     let network = Network::new(config.sock_diag, config.settings.network)
         .map_err(Error::during("identify the run's network"))?;

@@ -91,6 +91,15 @@ pub fn statfs(file: BorrowedFd) -> nix::Result<[u8; STATFS_SIZE]> {
         .map(|_| bytes)
 }
 
+/// Whether an open folder has the attribute that makes ext4, F2FS or tmpfs ignore the case of its names.
+pub fn has_casefold_attribute(folder: BorrowedFd) -> bool {
+    const FS_CASEFOLD_FL: libc::c_long = 0x4000_0000;
+    let mut attributes: libc::c_long = 0;
+    // SAFETY: this request writes at most one `long`.
+    let result = unsafe { libc::ioctl(folder.as_raw_fd(), libc::FS_IOC_GETFLAGS, &mut attributes) };
+    result == 0 && attributes & FS_CASEFOLD_FL != 0
+}
+
 /// Checks `mode` against the calling thread's file-system ids.
 pub fn access(file: BorrowedFd, mode: i32) -> nix::Result<()> {
     let flags = libc::AT_EMPTY_PATH | libc::AT_EACCESS;
