@@ -1,7 +1,10 @@
 //! What only the mediator's caller can see or do. Behaviour through `varek run` is in the workspace's `tests`.
 
+mod guards;
+mod mounted;
+
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -13,9 +16,9 @@ use nix::sys::stat::Mode;
 use nix::unistd::{dup, dup2_stderr, dup2_stdout};
 use varek_checker::Checker;
 use varek_evidence::{Decision, Reason};
-use varek_mediator::{Config, Hooks, Identity, Mediator, Notes, Recorder};
+use varek_mediator::{Config, Error, Hooks, Identity, Mediator, Notes, Recorder};
 use varek_policy::{Layers, Lookups, Role, Settings, parse_layer};
-use varek_sandbox::{Outcome, Spec, filter};
+use varek_sandbox::{Outcome, Paused, Spec, filter};
 use varek_solver::{Solver, place};
 
 const ALLOW_ALL: &str = "allow path /\nallow exec prefix /";
@@ -23,7 +26,7 @@ const DENY_SECRET: &str = "deny path suffix /secret\nallow path /\nallow exec pr
 
 fn main() {
     macro_rules! run {
-        ($($test:ident)*) => {$(
+        ($($test:path,)*) => {$(
             let folder = tempfile::tempdir().unwrap();
             std::fs::write(folder.path().join("secret"), "text").unwrap();
             $test(folder.path());
@@ -31,12 +34,26 @@ fn main() {
         )*};
     }
     run! {
-        every_routed_call_has_a_handler
-        a_wrong_solver_gets_nothing_past_the_checker
-        a_closed_recorder_refuses_everything
-        a_replaced_policy_decides_later_calls
-        hooks_are_granted_a_script_and_its_interpreter
-        blocked_calls_leave_no_threads_behind
+        every_routed_call_has_a_handler,
+        a_wrong_solver_gets_nothing_past_the_checker,
+        a_closed_recorder_refuses_everything,
+        a_replaced_policy_decides_later_calls,
+        hooks_are_granted_a_script_and_its_interpreter,
+        blocked_calls_leave_no_threads_behind,
+        guards::a_device_on_tmpfs_keeps_its_name_and_mode,
+        guards::a_loader_must_be_readable_or_launchable,
+        guards::a_memfd_inherited_for_reading_is_not_changed,
+        guards::the_hosts_ipc_objects_are_not_listed,
+        guards::the_sandboxs_own_processes_are_hidden,
+    }
+    if !mounted::enter_own_namespace() {
+        return eprintln!("SKIP: the tests that mount need root");
+    }
+    run! {
+        mounted::a_detached_mount_has_no_names,
+        mounted::a_folder_moved_out_of_its_mount_has_no_name,
+        mounted::a_second_procfs_stays_closed_when_it_moves,
+        mounted::no_run_starts_where_case_would_get_round_a_rule,
     }
 }
 
@@ -80,10 +97,7 @@ fn a_replaced_policy_decides_later_calls(folder: &Path) {
 fn read_before_and_after(setup: &Setup, folder: &Path, change: impl FnOnce(&Mediator)) -> Vec<Reason> {
     let script = "exec 2>&-; true <secret || exit 1; mkfifo gate; read line <gate; ! true <secret";
     let (outcome, _) = setup.run(folder, script, |mediator| {
-        wait_until(|| folder.join("gate").exists());
-        let gate = std::fs::OpenOptions::new().write(true).open(folder.join("gate")).unwrap();
-        change(mediator);
-        drop(gate);
+        at_gate(folder, || change(mediator));
     });
     assert_eq!(outcome, Outcome::Exited(0));
     setup.log.reasons_for("secret")
@@ -110,6 +124,13 @@ fn blocked_calls_leave_no_threads_behind(folder: &Path) {
     assert_eq!(outcome, Outcome::Exited(0));
 }
 
+/// Does `work` while the agent waits to read a line from the FIFO `gate`.
+fn at_gate(folder: &Path, work: impl FnOnce()) {
+    wait_until(|| folder.join("gate").exists());
+    let _gate = std::fs::OpenOptions::new().write(true).open(folder.join("gate")).unwrap();
+    work();
+}
+
 fn wait_until(condition: impl Fn() -> bool) {
     let reached = (0..6000).any(|_| {
         std::thread::sleep(Duration::from_millis(10));
@@ -122,19 +143,36 @@ fn layers(policy: &str) -> Arc<Layers> {
     Arc::new(Layers(vec![parse_layer(Role::Policy, "test", policy.as_bytes()).unwrap()]))
 }
 
-struct Setup {
-    solver: &'static str,
-    checker: &'static str,
+struct Setup<'a> {
+    solver: &'a str,
+    checker: &'a str,
+    /// Inherited as well as the standard streams.
+    handed: Option<OwnedFd>,
     hooks: Option<Arc<dyn Hooks>>,
     log: Arc<Log>,
 }
 
-impl Setup {
-    fn new(policy: &'static str) -> Self {
-        Self { solver: policy, checker: policy, hooks: None, log: Arc::default() }
+impl<'a> Setup<'a> {
+    fn new(policy: &'a str) -> Self {
+        Self { solver: policy, checker: policy, handed: None, hooks: None, log: Arc::default() }
     }
 
     fn run(&self, folder: &Path, script: &str, meanwhile: impl FnOnce(&Mediator)) -> (Outcome, Notes) {
+        let (paused, mediator) = self.start(folder, script).unwrap();
+        let [stdout, stderr] = streams();
+        let running = paused.release();
+        // Releasing a run gives up the pipes that it inherits, but we still have results to print.
+        dup2_stdout(stdout).and(dup2_stderr(stderr)).unwrap();
+        meanwhile(&mediator);
+        (running.wait(), mediator.finish())
+    }
+
+    /// The script's status, with its complaints dropped.
+    fn status(&self, folder: &Path, script: &str) -> u8 {
+        self.run(folder, &format!("exec 2>/dev/null; {script}"), |_| {}).0.exit_code()
+    }
+
+    fn start(&self, folder: &Path, script: &str) -> Result<(Paused, Mediator), Error> {
         let settings = Settings { lookups: Lookups::Strict, ..Settings::default() };
         let placement = place(&layers(self.checker), &settings, None).placement;
         let identity = Identity::caller().unwrap();
@@ -153,15 +191,14 @@ impl Setup {
             open_files: None,
         };
         let mut paused = varek_sandbox::start(spec).unwrap();
-        let streams = || [dup(io::stdout()), dup(io::stderr())].map(Result::unwrap);
-        let [stdout, stderr] = streams();
+        let handed = self.handed.iter().map(|file| file.try_clone().unwrap());
         let config = Config {
             listener: paused.take_listener(),
             root: paused.root().unwrap(),
             agent_pid: paused.agent_pid().as_raw().cast_unsigned(),
             identity,
             sock_diag: paused.sock_diag().unwrap(),
-            inherited: streams().into(),
+            inherited: streams().into_iter().chain(handed).collect(),
             solver: Arc::new(Solver::new(layers(self.solver))),
             checker: Arc::new(Checker::new(layers(self.checker))),
             settings,
@@ -169,13 +206,12 @@ impl Setup {
             recorder: self.log.clone(),
             hooks: self.hooks.clone(),
         };
-        let mediator = Mediator::start(config).unwrap();
-        let running = paused.release();
-        // Releasing a run gives up the pipes that it inherits, but we still have results to print.
-        dup2_stdout(stdout).and(dup2_stderr(stderr)).unwrap();
-        meanwhile(&mediator);
-        (running.wait(), mediator.finish())
+        Ok((paused, Mediator::start(config)?))
     }
+}
+
+fn streams() -> [OwnedFd; 2] {
+    [dup(io::stdout()), dup(io::stderr())].map(Result::unwrap)
 }
 
 #[derive(Default)]
