@@ -7,6 +7,30 @@ use bytemuck::{Pod, Zeroable};
 /// The first byte of a record.
 pub const DECISION: u8 = 1;
 pub const PLACE: u8 = 2;
+/// Room that was claimed and then not used. The first word's second half is its size.
+pub const VOID: u8 = 3;
+
+/// Every record starts with four bytes, the kind first, and then a number.
+#[inline(always)]
+pub const fn first_word(bytes: [u8; 4], number: u32) -> u64 {
+    u32::from_le_bytes(bytes) as u64 | (number as u64) << 32
+}
+
+/// The size of the record that starts with this word.
+pub fn record_size(first_word: u64) -> Option<usize> {
+    match first_word as u8 {
+        DECISION => Some(size_of::<DecisionRecord>()),
+        PLACE => Some(place_size((first_word >> 16) as u16 as usize)),
+        VOID => Some((first_word >> 32) as usize),
+        _ => None,
+    }
+}
+
+/// Leaves room for a `/` after the text.
+#[inline(always)]
+pub const fn place_size(len: usize) -> usize {
+    size_of::<PlaceRecord>() + (len + 8) / 8 * 8
+}
 
 /// A last name longer than this is sent as a place of its own.
 pub const SHORT_NAME: usize = 48;
@@ -77,11 +101,13 @@ pub enum Outcome {
     /// A launch that the mediator did not grant.
     NoGrant,
     Revoked,
+    /// A change to one of the host's device nodes.
+    HostDevice,
 }
 
 impl Outcome {
     /// Every outcome, indexed by its discriminant.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Satisfied,
         Self::FirstLaunch,
         Self::Inherited,
@@ -95,6 +121,7 @@ impl Outcome {
         Self::SymlinkRulesDiffer,
         Self::NoGrant,
         Self::Revoked,
+        Self::HostDevice,
     ];
 
     #[inline(always)]

@@ -6,6 +6,7 @@ pub mod address;
 pub mod event;
 pub mod flags;
 pub mod kernel;
+pub mod ring;
 pub mod run;
 pub mod table;
 

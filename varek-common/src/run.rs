@@ -4,9 +4,6 @@ use bytemuck::{Pod, Zeroable};
 
 pub const RUN_SLOTS: usize = 4096;
 pub const TABLE_SLOTS: usize = 4096;
-pub const RING_BYTES: usize = 2 << 20;
-/// The hooks wake the ring's reader each time they have written this much.
-pub const WAKE_BYTES: u64 = 64 << 10;
 
 /// The depth of the cgroup that holds every run's. A run's own is one deeper.
 pub const RUNS_CGROUP_LEVEL: i32 = 1;
@@ -133,6 +130,9 @@ pub struct GrantKey {
 pub struct LinkMark {
     pub cgroup: u64,
     pub links: u64,
+    /// How many names with foreign links runs have begun to remove, and the dentries of the first few.
+    pub removals: u64,
+    pub removed: [u64; 4],
 }
 
 /// Fixed when the programs are loaded.

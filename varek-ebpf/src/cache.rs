@@ -6,7 +6,7 @@
 
 use varek_common::event::{PLACE_NUMBERS, PLACE_WINDOW};
 
-use crate::machine::Word;
+use crate::machine::{Word, word};
 use crate::maps::{FOLDERS, WATCHES, hash_key, watches_moves};
 use crate::run::Run;
 
@@ -79,16 +79,8 @@ pub fn moves() -> Word {
     unsafe { Word::new(&raw mut MOVES) }
 }
 
-macro_rules! word {
-    ($value:expr, $field:ident) => {{
-        let value = $value;
-        // SAFETY: only used on values of `FOLDERS` and `WATCHES`.
-        unsafe { Word::new(&raw mut (*value).$field) }
-    }};
-}
-
 #[inline(always)]
-fn index(key: u64) -> u32 {
+pub fn index(key: u64) -> u32 {
     (key.wrapping_mul(hash_key()) >> (64 - INDEX_BITS)) as u32
 }
 

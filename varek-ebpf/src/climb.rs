@@ -5,14 +5,18 @@
 //! mean that the path was really this at one instant between them.
 
 use varek_common::MAX_PATH;
-use varek_common::event::{Outcome, PLACE, PLACE_NUMBERS, PlaceRecord, ROOT, SHORT_NAME};
+use varek_common::event::{
+    Outcome, PLACE, PLACE_NUMBERS, PlaceRecord, ROOT, SHORT_NAME, first_word, place_size,
+};
 use varek_common::kernel::Field;
+use varek_common::ring::SLACK_BYTES;
 use varek_common::run::Ticket;
 
 use crate::cache::{self, Folder, Place};
-use crate::kernel::{Kernel, Path, Raw, Typed, is_detached};
+use crate::kernel::{Kernel, Path, Raw, Typed, is_detached, is_private_clone};
 use crate::machine::{Step, opaque};
-use crate::maps::hash_key;
+use crate::maps::{hash_key, watches_moves};
+use crate::ring::Room;
 use crate::run::Run;
 use crate::table::{Entry, FROM_ROOT};
 
@@ -20,8 +24,8 @@ const ATTEMPTS: u64 = 16;
 /// Every name takes two bytes of a path, and may have a mount on it.
 const MAX_STEPS: u64 = 2 * MAX_PATH as u64;
 const NAME_ROOM: usize = 256;
-const SHORT_TEXT: usize = 256;
-const LONG_TEXT: usize = 4096;
+const MAX_TEXT: usize = 4096;
+const _: () = assert!(size_of::<PlaceRecord>() + MAX_TEXT + NAME_ROOM <= SLACK_BYTES);
 
 /// A failure is a number too small to be a [`Place`], whose state lies past the table's header.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,6 +70,7 @@ struct Climb {
     start: Path<Raw>,
     at: Path<Raw>,
     mount_root: Raw,
+    /// Of the dentries passed. Once the passes agree, the walk keeps its state here, for want of stack on Linux 6.1.
     hash: u64,
     /// [`cache::moves`] when the climb began.
     moves: u64,
@@ -73,7 +78,6 @@ struct Climb {
     base: u64,
     /// Of the text above the base, with a `/` after every name.
     len: u32,
-    state: u32,
     steps: u16,
     use_cache: bool,
     /// Whether the result is a folder whose every ancestor is watched.
@@ -87,7 +91,10 @@ const UNSETTLED: u64 = Failure::Unsettled as u64;
 #[inline(never)]
 extern "C" fn climb_until_settled(ticket: u64, mount: u64, dentry: u64, slash: u64) -> u64 {
     let start = Path { mount: Raw(mount), dentry: Raw(dentry) };
-    let (hash, moves, base, len, state, steps) = (0, 0, 0, 0, 0, 0);
+    if is_private_clone(start.mount) || is_detached(start.mount) {
+        return Failure::Foreign as u64;
+    }
+    let (hash, moves, base, len, steps) = (0, 0, 0, 0, 0);
     let mut climb = Climb {
         ticket,
         start,
@@ -97,25 +104,46 @@ extern "C" fn climb_until_settled(ticket: u64, mount: u64, dentry: u64, slash: u
         moves,
         base,
         len,
-        state,
         steps,
         use_cache: true,
         cacheable: false,
     };
+    // A new folder's siblings tend to follow it, and with their parent cached each is one step.
+    if slash != 0
+        && let parent @ 1.. = uncached_parent(ticket, mount, dentry)
+    {
+        (climb.start.dentry, climb.cacheable) = (Raw(parent), true);
+        if !matches!(measure(&raw mut climb), 1..=UNSETTLED) {
+            announce(&raw mut climb, 1);
+        }
+        climb.start.dentry = start.dentry;
+    }
     let mut attempt = 0;
     loop {
         // A retry does without the cache, so that other runs' renames cannot keep it from settling.
         (climb.use_cache, climb.cacheable) = (attempt == 0, slash != 0);
         let result = match measure(&raw mut climb) {
             failure @ 1..=UNSETTLED => failure,
-            _ if climb.len as usize <= SHORT_TEXT => announce_short(&raw mut climb, slash),
-            _ => announce_long(&raw mut climb, slash),
+            _ => announce(&raw mut climb, slash),
         };
         attempt = opaque(attempt + 1);
         if result != UNSETTLED || attempt >= ATTEMPTS {
             return result;
         }
     }
+}
+
+/// The dentry above one, if it could be in the cache and is not; otherwise 0. Global, to spare its caller's stack.
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn uncached_parent(ticket: u64, mount: u64, dentry: u64) -> u64 {
+    let path = Path { mount: Raw(mount), dentry: Raw(dentry) };
+    let Some(run) = Run::with(Ticket(ticket)) else { return 0 };
+    if !watches_moves() || path.dentry == path.mount.follow(Field::VfsmountRoot) {
+        return 0;
+    }
+    let parent = Climb::folder(path.parent());
+    if parent.recall(run, cache::moves().get()).is_some() { 0 } else { parent.dentry }
 }
 
 /// A dentry's place in its parent.
@@ -189,9 +217,6 @@ extern "C" fn is_process_folder(dentry: u64) -> u32 {
 extern "C" fn measure(climb: *mut Climb) -> u64 {
     // SAFETY: the caller lends its own variable.
     let Some(climb) = (unsafe { climb.as_mut() }) else { return UNSETTLED };
-    if is_detached(climb.start.mount) {
-        return Failure::Foreign as u64;
-    }
     let root = Path::new(Typed::current_task().follow(Field::TaskFs).at(Field::FsRoot));
     climb.rewind();
     (climb.moves, climb.base, climb.len) = (cache::moves().get(), Failure::TooLong as u64, 0);
@@ -235,25 +260,17 @@ impl Step for Measure<'_> {
         // An odd count means a move in progress; cleared, it cannot match the second pass.
         climb.rise(link.parent, sequence & !1);
         climb.len += link.len as u32 + 1;
-        climb.len as usize <= LONG_TEXT && link.len < NAME_ROOM as u64
+        climb.len as usize <= MAX_TEXT && link.len < NAME_ROOM as u64
     }
 }
 
-/// The slack lets the verifier see that any name fits at any offset.
-#[repr(C)]
-struct Announcement<const N: usize> {
-    head: PlaceRecord,
-    text: [u8; N],
-    slack: [u8; NAME_ROOM],
-}
-
 /// The second pass, which fills the text from its end and counts the climb's length down to nothing.
-struct Spell<'a, const N: usize> {
+struct Spell<'a> {
     climb: &'a mut Climb,
     text: *mut u8,
 }
 
-impl<const N: usize> Step for Spell<'_, N> {
+impl Step for Spell<'_> {
     #[inline(always)]
     fn step(&mut self, _: u64) -> bool {
         let climb = &mut *self.climb;
@@ -264,9 +281,9 @@ impl<const N: usize> Step for Spell<'_, N> {
         let link = climb.link();
         let Some(room) = u64::from(climb.len).checked_sub(link.len + 1) else { return false };
         climb.len = room as u32;
-        let name = self.text.wrapping_add(opaque(room) as usize % N);
+        let name = self.text.wrapping_add(opaque(room) as usize % MAX_TEXT);
         let len = opaque(link.len) % NAME_ROOM as u64;
-        // SAFETY: the offset is under `N` and the length under `NAME_ROOM`, which the record has room for.
+        // SAFETY: the name and its slash lie within the measured length, for which the record has room.
         unsafe {
             if link.is_process {
                 for (index, byte) in b"self".iter().enumerate() {
@@ -284,21 +301,14 @@ impl<const N: usize> Step for Spell<'_, N> {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn announce_short(climb: *mut Climb, slash: u64) -> u64 {
+extern "C" fn announce(climb: *mut Climb, slash: u64) -> u64 {
     // SAFETY: the caller lends its own variable.
-    unsafe { climb.as_mut() }.and_then(|climb| announce::<SHORT_TEXT>(climb, slash)).unwrap_or(UNSETTLED)
-}
-
-#[unsafe(no_mangle)]
-#[inline(never)]
-extern "C" fn announce_long(climb: *mut Climb, slash: u64) -> u64 {
-    // SAFETY: the caller lends its own variable.
-    unsafe { climb.as_mut() }.and_then(|climb| announce::<LONG_TEXT>(climb, slash)).unwrap_or(UNSETTLED)
+    unsafe { climb.as_mut() }.and_then(|climb| spell_out(climb, slash)).unwrap_or(UNSETTLED)
 }
 
 /// Spells the measured path out in the ring, walks it, numbers it and caches it. `None` if it did not keep still.
 #[inline(always)]
-fn announce<const N: usize>(climb: &mut Climb, slash: u64) -> Option<u64> {
+fn spell_out(climb: &mut Climb, slash: u64) -> Option<u64> {
     let len = if slash != 0 { climb.len } else { climb.len.saturating_sub(1) };
     if base(climb).1 + u64::from(len) > MAX_PATH as u64 {
         return Some(Failure::TooLong as u64);
@@ -307,27 +317,25 @@ fn announce<const N: usize>(climb: &mut Climb, slash: u64) -> Option<u64> {
     // Before the second pass, which shows that the inode was not freed in between.
     let folder = Climb::folder(climb.start);
     let stamp = folder.stamp(run, climb.moves)?;
-    let reserved = run.reserve::<Announcement<N>>()?;
-    let text = reserved.0.cast::<u8>().wrapping_add(size_of::<PlaceRecord>());
+    let room = Room::claim(run.ticket, place_size(len as usize) as u64)?;
+    let text = room.0.cast::<u8>().wrapping_add(size_of::<PlaceRecord>());
     let (measured_hash, steps) = (climb.hash, climb.steps);
     climb.rewind();
-    Spell::<N> { climb, text }.repeat(steps.into());
+    Spell { climb, text }.repeat(steps.into());
     let base_holds = || {
         climb.base == AT_ROOT || (cache::moves().get() == climb.moves && run.reader_remembers(base(climb).0))
     };
     let settled = climb.len == 0 && climb.hash == measured_hash && base_holds();
     climb.len = len;
-    let state = if settled { walk::<N>(climb, text) } else { 0 };
+    let state = if settled { walk(climb, text) } else { 0 };
     if state == 0 {
-        reserved.discard();
+        room.abandon(place_size(len as usize) as u64);
         return None;
     }
     let number = run.places().fetch_add(1) as u32 % PLACE_NUMBERS;
-    let head =
-        PlaceRecord { kind: PLACE, unused: 0, len: len as u16, number, base: base(climb).0, padding: 0 };
-    // SAFETY: the record is ours until it is submitted.
-    unsafe { (*reserved.0).head = head };
-    reserved.submit();
+    // SAFETY: the room is ours until it is finished.
+    unsafe { (*room.0.cast::<PlaceRecord>()).base = base(climb).0 };
+    room.finish(first_word([PLACE, 0, len as u8, (len >> 8) as u8], number));
     let place = Place::new(number, base(climb).1 + u64::from(len), state);
     if climb.cacheable && folder.inode != 0 {
         folder.remember(run, stamp, place);
@@ -337,27 +345,27 @@ fn announce<const N: usize>(climb: &mut Climb, slash: u64) -> Option<u64> {
 
 /// The state after the base and the text, or 0 if the table cannot be read.
 #[inline(always)]
-fn walk<const N: usize>(climb: &mut Climb, text: *mut u8) -> u32 {
+fn walk(climb: &mut Climb, text: *mut u8) -> u32 {
     const _: () = assert!(Place(AT_ROOT).state() == FROM_ROOT);
-    climb.state = Place(climb.base).state();
+    climb.hash = Place(climb.base).state().into();
     let pieces = climb.len as usize / SHORT_NAME + 1;
-    Walk::<N> { climb, text }.repeat(pieces as u64);
-    climb.state
+    Walk { climb, text }.repeat(pieces as u64);
+    climb.hash as u32
 }
 
-struct Walk<'a, const N: usize> {
+struct Walk<'a> {
     climb: &'a mut Climb,
     text: *mut u8,
 }
 
-impl<const N: usize> Step for Walk<'_, N> {
+impl Step for Walk<'_> {
     #[inline(always)]
     fn step(&mut self, index: u64) -> bool {
         let (climb, done) = (&mut *self.climb, index * SHORT_NAME as u64);
-        let piece = self.text.wrapping_add(opaque(done) as usize % N).cast();
+        let piece = self.text.wrapping_add(opaque(done) as usize % MAX_TEXT).cast();
         let len = (u64::from(climb.len) - done).min(SHORT_NAME as u64);
-        climb.state = Entry::after(Ticket(climb.ticket), climb.state, piece, len, 0).state();
-        climb.state != 0
+        climb.hash = Entry::after(Ticket(climb.ticket), climb.hash as u32, piece, len, 0).state().into();
+        climb.hash != 0
     }
 }
 

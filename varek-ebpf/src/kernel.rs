@@ -194,6 +194,16 @@ pub fn is_private_clone(vfsmount: Raw) -> bool {
     vfsmount.container(Field::MountVfsmount).get::<u64>(Field::MountNamespace) == MNT_NS_INTERNAL
 }
 
+/// Whether a dentry is a character device in `/dev`. Writing to `/dev/null` has the flag words of changing or removing
+/// it, so no rule can allow the one alone, and an agent that runs as root owns the node.
+#[inline(always)]
+pub fn is_host_device(dentry: Typed) -> bool {
+    const S_IFCHR: u16 = 0o020_000;
+    const TMPFS_MAGIC: u64 = 0x0102_1994;
+    dentry.follow(Field::DentryInode).file_type() == S_IFCHR
+        && dentry.follow(Field::DentrySuperblock).get::<u64>(Field::SuperblockMagic) == TMPFS_MAGIC
+}
+
 /// Whether a mount has been taken out of its namespace, as when the host removes its mount point. The cache would
 /// still know its folders by their old names.
 #[inline(always)]

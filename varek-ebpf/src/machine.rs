@@ -10,6 +10,16 @@ use aya_ebpf::helpers::bpf_loop;
 #[derive(Clone, Copy)]
 pub struct Word(*mut u64);
 
+/// A field of a map's value, given a pointer to that value.
+macro_rules! word {
+    ($value:expr, $($field:tt)+) => {{
+        let value = $value;
+        // SAFETY: callers pass what a map lookup returned.
+        unsafe { $crate::machine::Word::new(&raw mut (*value).$($field)+) }
+    }};
+}
+pub(crate) use word;
+
 impl Word {
     /// # Safety
     /// `word` must lie in a map value.
@@ -28,6 +38,13 @@ impl Word {
     pub fn set(self, value: u64) {
         // SAFETY: as in `get`.
         unsafe { self.0.write_volatile(value) }
+    }
+
+    /// Sets it after every earlier write. x86-64 keeps stores in order, so only the compiler must be told.
+    #[inline(always)]
+    pub fn publish(self, value: u64) {
+        // SAFETY: as in `get`; the instruction touches that word alone.
+        unsafe { asm!("*(u64 *)({0} + 0) = {1}", in(reg) self.0, in(reg) value) }
     }
 
     /// Returns the value before. A full memory barrier.

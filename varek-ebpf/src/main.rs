@@ -13,7 +13,9 @@ mod hooks;
 mod kernel;
 mod machine;
 mod maps;
+mod memo;
 mod object;
+mod ring;
 mod run;
 mod table;
 

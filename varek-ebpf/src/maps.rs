@@ -4,21 +4,23 @@ use aya_ebpf::bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_RDONLY_PROG};
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, InodeStorage, LruHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use varek_common::kernel::{Field, Offsets, SHIFTING_HOOKS};
+use varek_common::ring::Memory;
 use varek_common::run::{Estate, Grant, GrantKey, Host, LinkMark, RUN_SLOTS, Run, TABLE_SLOTS};
 use varek_common::table::CHUNK_CELLS;
 
 use crate::cache::{CACHE_ENTRIES, Entry, Watch};
+use crate::memo::Memo;
 
 pub type Chunks = Array<[u32; CHUNK_CELLS], 1, { (BPF_F_INNER_MAP | BPF_F_RDONLY_PROG) as usize }>;
-/// The size here is the template's alone; the daemon gives each run's ring its real one.
-pub type Ring = RingBuf<u64, 4096>;
 
 #[btf_map]
 pub static RUNS: Array<Run, RUN_SLOTS, { BPF_F_MMAPABLE as usize }> = Array::new();
 #[btf_map]
 pub static TABLES: ArrayOfMaps<Chunks, TABLE_SLOTS> = ArrayOfMaps::new();
 #[btf_map]
-pub static RINGS: ArrayOfMaps<Ring, RUN_SLOTS> = ArrayOfMaps::new();
+pub static RINGS: ArrayOfMaps<Array<Memory, 1, { BPF_F_MMAPABLE as usize }>, RUN_SLOTS> = ArrayOfMaps::new();
+#[btf_map]
+pub static BELLS: ArrayOfMaps<RingBuf<u64, 4096>, RUN_SLOTS> = ArrayOfMaps::new();
 #[btf_map]
 pub static ESTATES: ArrayOfMaps<Array<Estate, 1>, RUN_SLOTS> = ArrayOfMaps::new();
 #[btf_map]
@@ -29,6 +31,8 @@ pub static LINK_MARKS: InodeStorage<LinkMark> = InodeStorage::new();
 pub static FOLDERS: Array<Entry, CACHE_ENTRIES> = Array::new();
 #[btf_map]
 pub static WATCHES: Array<Watch, CACHE_ENTRIES> = Array::new();
+#[btf_map]
+pub static NAMES: Array<Memo, CACHE_ENTRIES> = Array::new();
 
 #[unsafe(no_mangle)]
 static OFFSETS: Offsets = [0; Field::ALL.len()];

@@ -8,6 +8,7 @@ use crate::cache::{self, Folder, Place};
 use crate::climb::{As, Failure, climb};
 use crate::kernel::{Kernel, Path, Raw, Typed, is_detached};
 use crate::machine::opaque;
+use crate::memo::{Key, NAME_WORDS};
 use crate::run::Run;
 use crate::table::Entry;
 
@@ -27,12 +28,7 @@ pub struct Object {
 impl Object {
     #[inline(always)]
     pub fn nowhere() -> Self {
-        let mut object = Self { name: [0; SHORT_NAME / 8], name_len: 0, place: NOWHERE, state: 0 };
-        // Word by word: a call to `memset` would go byte by byte.
-        for word in &mut object.name {
-            *word = opaque(0);
-        }
-        object
+        Self { name: [0; SHORT_NAME / 8], name_len: 0, place: NOWHERE, state: 0 }
     }
 
     #[inline(always)]
@@ -90,10 +86,22 @@ impl Object {
         if folder.len() + self.name_len > MAX_PATH as u64 { Err(Failure::TooLong) } else { Ok(()) }
     }
 
-    /// Walks the name, and reads the table for a flag word.
+    /// What the table says of the object, and of a flag word if one is given.
     #[inline(always)]
-    pub fn entry(&self, run: Run, word: u32) -> Entry {
-        Entry::after(run.ticket, self.state, self.name.as_ptr().cast(), self.name_len, word)
+    pub fn entry(&self, run: Run, word: Option<u32>) -> Entry {
+        let walk = || {
+            Entry::after(run.ticket, self.state, self.name.as_ptr().cast(), self.name_len, word.unwrap_or(0))
+        };
+        let Some(name) = self.name.first_chunk().filter(|_| self.name_len <= 8 * NAME_WORDS as u64) else {
+            return walk();
+        };
+        let key = Key { ticket: run.ticket, state: self.state, len: self.name_len, name };
+        let Some(memo) = key.slot() else { return walk() };
+        key.recall(memo, word).unwrap_or_else(|| {
+            let entry = walk();
+            key.remember(memo, word.unwrap_or(0), entry);
+            entry
+        })
     }
 }
 

@@ -1,20 +1,17 @@
-//! Finding the caller's run, and writing to its ring.
+//! Finding the caller's run, and recording its decisions.
 
-use core::ffi::c_void;
-
-use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated::{
-    bpf_get_current_ancestor_cgroup_id, bpf_get_current_pid_tgid, bpf_ktime_get_ns, bpf_ringbuf_discard,
-    bpf_ringbuf_reserve, bpf_ringbuf_submit,
+    bpf_get_current_ancestor_cgroup_id, bpf_get_current_pid_tgid, bpf_ktime_get_ns,
 };
 use varek_common::Action;
-use varek_common::event::{DECISION, DecisionRecord, Outcome, PLACE_NUMBERS, PLACE_WINDOW};
-use varek_common::run::{self, RUNS_CGROUP_LEVEL, Ticket, WAKE_BYTES, mode};
+use varek_common::event::{DECISION, DecisionRecord, Outcome, PLACE_NUMBERS, PLACE_WINDOW, first_word};
+use varek_common::run::{self, RUNS_CGROUP_LEVEL, Ticket, mode};
 
 use crate::cache::Place;
-use crate::machine::{Word, address_of};
-use crate::maps::{RINGS, RUNS, runs_cgroup};
+use crate::machine::{Word, word};
+use crate::maps::{RUNS, runs_cgroup};
 use crate::object::Object;
+use crate::ring::Room;
 
 /// A hook's answer: 0, or a negated errno.
 pub type Answer = i32;
@@ -56,8 +53,7 @@ macro_rules! words {
     ($($name:ident: $field:ident),*) => {$(
         #[inline(always)]
         pub fn $name(self) -> Word {
-            // SAFETY: the slot is a value of `RUNS`.
-            unsafe { Word::new(&raw mut (*self.slot).$field) }
+            word!(self.slot, $field)
         }
     )*};
 }
@@ -85,26 +81,22 @@ impl Run {
         if is_trivial || (outcome.allows() && !self.has(mode::RECORD_ALLOWED)) {
             return PASS;
         }
-        let Some(reserved) = self.reserve::<DecisionRecord>() else { return self.lose() };
+        const SIZE: u64 = size_of::<DecisionRecord>() as u64;
+        let Some(room) = Room::claim(self.ticket, SIZE) else { return self.lose() };
         if !self.reader_remembers(object.place) {
-            reserved.discard();
+            room.abandon(SIZE);
             return self.lose();
         }
-        // SAFETY: the record is ours until it is submitted, and the helpers take nothing.
+        // SAFETY: the room is ours until it is finished, and the helpers take nothing.
         unsafe {
-            let record = &mut *reserved.0;
-            record.kind = DECISION;
-            record.action = action as u8;
-            record.outcome = outcome as u8;
-            record.name_len = object.name_len as u8;
-            record.place = object.place;
-            record.flags = flags;
-            record.ticket = self.ticket.0;
-            record.name = object.name;
-            record.pid = (bpf_get_current_pid_tgid() >> 32) as u32;
-            record.time_ns = bpf_ktime_get_ns();
+            let record = room.0.cast::<DecisionRecord>();
+            (*record).flags = flags;
+            (*record).ticket = self.ticket.0;
+            (*record).name = object.name;
+            (*record).pid = (bpf_get_current_pid_tgid() >> 32) as u32;
+            (*record).time_ns = bpf_ktime_get_ns();
         }
-        reserved.submit();
+        room.finish(first_word([DECISION, action as u8, outcome as u8, object.name_len as u8], object.place));
         -outcome.errno()
     }
 
@@ -126,14 +118,6 @@ impl Run {
         place >= PLACE_NUMBERS
             || (self.places().get() as u32).wrapping_sub(place) % PLACE_NUMBERS < PLACE_WINDOW
     }
-
-    #[inline(always)]
-    pub fn reserve<T>(self) -> Option<Reserved<T>> {
-        let ring: *const _ = RINGS.get(self.ticket.berth())?;
-        // SAFETY: the pointer came from a map of rings.
-        let record = unsafe { bpf_ringbuf_reserve(ring as *mut c_void, size_of::<T>() as u64, 0) };
-        (!record.is_null()).then_some(Reserved(record.cast()))
-    }
 }
 
 #[unsafe(no_mangle)]
@@ -144,31 +128,4 @@ extern "C" fn conclude_at(ticket: u64, action: Action, flags: u32, place: u64, o
         object.set_place(Place(place));
     }
     Run::with(Ticket(ticket)).map_or(REFUSE, |run| run.conclude(action, flags, &object, outcome))
-}
-
-/// Room in the ring. The verifier insists that it is submitted or discarded.
-#[must_use]
-pub struct Reserved<T>(pub *mut T);
-
-impl<T> Reserved<T> {
-    #[inline(always)]
-    pub fn submit(self) {
-        // SAFETY: the pointer came from `bpf_ringbuf_reserve`, and `self` is consumed.
-        unsafe { bpf_ringbuf_submit(self.0.cast(), self.wakeup()) }
-    }
-
-    #[inline(always)]
-    pub fn discard(self) {
-        // SAFETY: as in `submit`.
-        unsafe { bpf_ringbuf_discard(self.0.cast(), self.wakeup()) }
-    }
-
-    /// A wake-up costs more than a decision, so only a record that spans a multiple of [`WAKE_BYTES`] sends one.
-    #[inline(always)]
-    fn wakeup(&self) -> u64 {
-        const RING_HEADER: u64 = 8;
-        let size = size_of::<T>() as u64;
-        let spans = address_of(self.0).wrapping_add(size) % WAKE_BYTES < size + RING_HEADER;
-        u64::from(if spans { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP })
-    }
 }

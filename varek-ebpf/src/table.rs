@@ -4,7 +4,6 @@ use varek_common::event::SHORT_NAME;
 use varek_common::run::Ticket;
 use varek_common::table::{CHUNK_CELLS, Header, Rights, Table};
 
-use crate::machine::opaque;
 use crate::maps::{Chunks, TABLES};
 
 /// In place of a state, which lies past the header: the state after `/`, and the one before an address.
@@ -32,6 +31,12 @@ impl Entry {
     #[inline(always)]
     pub fn at(ticket: Ticket, state: u32, word: u32) -> Self {
         Self::after(ticket, state, core::ptr::null(), 0, word)
+    }
+
+    /// Without its state.
+    #[inline(always)]
+    pub fn of_rights(rights: u32) -> Self {
+        Self(rights.into())
     }
 
     #[inline(always)]
@@ -62,12 +67,20 @@ extern "C" fn consult(ticket: u64, state: u32, piece: *const Piece, len: u64, wo
         };
         // SAFETY: callers lend a whole piece of their stack or of a reserved record, or nothing.
         if let Some(Piece(text)) = unsafe { piece.as_ref() } {
-            let mut index = 0;
-            while index < len {
-                index = opaque(index);
-                state = table.step(state, *text.get(index as usize)?)?;
-                index += 1;
+            // Written out, because a loop that the verifier can bound costs half as much again for each byte.
+            macro_rules! walk {
+                ($($index:literal)*) => {
+                    const _: () = assert!([$($index),*].len() == SHORT_NAME);
+                    'walk: {$(
+                        if len == $index {
+                            break 'walk;
+                        }
+                        state = table.step(state, text[$index])?;
+                    )*}
+                };
             }
+            walk!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23
+                24 25 26 27 28 29 30 31 32 33 34 35 36 37 38 39 40 41 42 43 44 45 46 47);
         }
         let rights = table.rights(state).0 & !WORD_ALLOWED.0;
         let is_allowed = Rights(rights).include(table.header().right_to_open(word));

@@ -12,7 +12,7 @@ use varek_common::{Action, flags};
 use super::links;
 use crate::cache::Place;
 use crate::estate::{Inheritance, under_every_name};
-use crate::kernel::{Kernel, Raw, Typed, credentials_overridden};
+use crate::kernel::{Kernel, Raw, Typed, credentials_overridden, is_host_device};
 use crate::machine::load_word;
 use crate::maps::dentry_argument;
 use crate::run::{Answer, PASS, Run, confine};
@@ -79,6 +79,8 @@ fn decide(run: Run, action: Action, dentry: Typed) -> Answer {
         outcome = Outcome::Inherited;
     } else if !action.is_lookup() && outcome.allows() && links::are_foreign(run, dentry) {
         outcome = Outcome::ForeignLinks;
+    } else if action == Action::WriteXattr && outcome.allows() && is_host_device(dentry) {
+        outcome = Outcome::HostDevice;
     }
     run.conclude_at(action, word, place, outcome)
 }

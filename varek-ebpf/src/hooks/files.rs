@@ -12,13 +12,17 @@ use varek_common::{Action, flags};
 use super::{links, pointer};
 use crate::climb::Failure;
 use crate::estate::Inheritance;
-use crate::kernel::{Kernel, Path, Raw, Typed, credentials_overridden, holds_nameless, is_private_clone};
+use crate::kernel::{
+    Kernel, Path, Raw, Typed, credentials_overridden, holds_nameless, is_host_device, is_private_clone,
+};
 use crate::object::{Object, folder};
 use crate::run::{Answer, PASS, Run, confine};
 use crate::table::WORD_ALLOWED;
 
 /// Set in `f_flags` when the kernel opens a program or its loader; the launch and the mapping are decided instead.
-const OPENED_TO_LAUNCH: u32 = 0x20;
+pub const OPENED_TO_LAUNCH: u32 = 0x20;
+/// Set in `f_flags` by overlayfs, and never by a process.
+const OPENED_UNNOTICED: u32 = 0x400_0000;
 
 #[lsm(hook = "file_open")]
 fn file_open(context: LsmContext) -> Answer {
@@ -27,10 +31,9 @@ fn file_open(context: LsmContext) -> Answer {
         let path = Path::of_file(file);
         let word = file.get::<u32>(Field::FileFlags);
         // Linux 6.1 opens an overlay's layer under the overlay's own path.
-        let is_layer = || file.follow(Field::FileInode).address() != path.inode().address();
-        if word & OPENED_TO_LAUNCH != 0
-            || (credentials_overridden() && (is_layer() || is_private_clone(path.mount.raw())))
-        {
+        let is_layer =
+            || credentials_overridden() && file.follow(Field::FileInode).address() != path.inode().address();
+        if word & OPENED_TO_LAUNCH != 0 || (word & OPENED_UNNOTICED != 0 && is_layer()) {
             return PASS;
         }
         decide(run, Action::Open, word & flags::KNOWN & !flags::HIDDEN_FROM_HOOK, path)
@@ -70,7 +73,7 @@ fn file_truncate(context: LsmContext) -> Answer {
 #[inline(always)]
 fn look_up(run: Run, action: Action, path: Typed) -> Answer {
     let path = Path::new(path);
-    if run.has(mode::PASS_LOOKUPS) || (credentials_overridden() && is_private_clone(path.mount.raw())) {
+    if run.has(mode::PASS_LOOKUPS) {
         return PASS;
     }
     decide(run, action, 0, path)
@@ -102,16 +105,25 @@ pub fn decide(run: Run, action: Action, word: u32, path: Path<Typed>) -> Answer 
     };
     let outcome = match located {
         Ok(()) => {
-            if !object.entry(run, word).has(if action.is_lookup() { Rights::LOOKUP } else { WORD_ALLOWED }) {
+            let entry = object.entry(run, (!action.is_lookup()).then_some(word));
+            if !entry.has(if action.is_lookup() { Rights::LOOKUP } else { WORD_ALLOWED }) {
                 Outcome::NotSatisfied
             } else if action.changes_inode()
                 && word & flags::CHANGING != 0
                 && links::are_foreign(run, path.dentry)
             {
                 Outcome::ForeignLinks
+            } else if matches!(action, Action::Chmod | Action::Chown | Action::Unlink)
+                && is_host_device(path.dentry)
+            {
+                Outcome::HostDevice
             } else {
                 Outcome::Satisfied
             }
+        }
+        // Overlayfs repeats the call on a layer, after it has been decided on the overlay.
+        Err(Failure::Foreign) if credentials_overridden() && is_private_clone(path.mount.raw()) => {
+            return PASS;
         }
         Err(Failure::Foreign) => {
             let held = Inheritance::of(run, path.mount.raw(), path.inode().raw());
@@ -132,8 +144,9 @@ fn without_path(action: Action, word: u32, mount: Raw, held: Inheritance) -> Out
     };
     if covered {
         Outcome::Inherited
-    } else if holds_nameless(mount) && (!held.exists() || action != Action::Open) {
-        // The other end of an inherited pipe is not the run's to open.
+    } else if holds_nameless(mount) && (!held.exists() || !matches!(action, Action::Open | Action::Truncate))
+    {
+        // The other end of an inherited pipe is not the run's to open, nor an inherited memfd to empty.
         Outcome::Nameless
     } else {
         Outcome::Unresolved

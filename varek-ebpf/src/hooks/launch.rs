@@ -9,6 +9,7 @@ use varek_common::kernel::{ABSENT, Field};
 use varek_common::run::{GrantKey, mode};
 use varek_common::table::Rights;
 
+use super::files::OPENED_TO_LAUNCH;
 use super::pointer;
 use crate::climb::{As, Failure, climb};
 use crate::estate;
@@ -16,6 +17,7 @@ use crate::kernel::{Kernel, Path, Typed, is_private_clone};
 use crate::maps::{GRANTS, offset};
 use crate::object::Object;
 use crate::run::{Answer, PASS, Run, confine};
+use crate::table::WORD_ALLOWED;
 
 const PROT_EXEC: u64 = 4;
 
@@ -91,8 +93,13 @@ fn mmap_file(context: LsmContext) -> Answer {
             return PASS;
         }
         let mut object = Object::nowhere();
-        let rights = rights(run, &mut object, Path::of_file(file));
-        conclude_mapping(run, &object, rights)
+        let entry = object.locate(run, Path::of_file(file)).map(|()| object.entry(run, Some(0)));
+        // A program may name any other as its loader, whose open no hook has decided.
+        let is_loader = file.get::<u32>(Field::FileFlags) & OPENED_TO_LAUNCH != 0;
+        if is_loader && entry.is_ok_and(|entry| !entry.has(WORD_ALLOWED) && !entry.has(Rights::LAUNCH)) {
+            return run.conclude(Action::Open, 0, &object, Outcome::NotSatisfied);
+        }
+        conclude_mapping(run, &object, entry.map(|entry| entry.rights()).map_err(Failure::outcome))
     })
 }
 
@@ -120,7 +127,7 @@ fn file_mprotect(context: LsmContext) -> Answer {
         conclude_mapping(
             run,
             &object,
-            located.map(|()| object.entry(run, 0).rights()).map_err(Failure::outcome),
+            located.map(|()| object.entry(run, None).rights()).map_err(Failure::outcome),
         )
     })
 }
@@ -144,5 +151,5 @@ fn conclude_mapping(run: Run, object: &Object, rights: Result<Rights, Outcome>) 
 #[inline(always)]
 fn rights(run: Run, object: &mut Object, path: Path<Typed>) -> Result<Rights, Outcome> {
     object.locate(run, path).map_err(Failure::outcome)?;
-    Ok(object.entry(run, 0).rights())
+    Ok(object.entry(run, None).rights())
 }

@@ -11,7 +11,7 @@ use super::files::decide;
 use super::{links, pointer};
 use crate::cache::Place;
 use crate::climb::{As, climb};
-use crate::kernel::{Kernel, Path, S_IFDIR, S_IFLNK, Typed};
+use crate::kernel::{Kernel, Path, S_IFDIR, S_IFLNK, Typed, is_host_device};
 use crate::object::folder;
 use crate::run::{Answer, PASS, REFUSE, Run, confine};
 use crate::table::{Chunked, Entry, WORD_ALLOWED};
@@ -40,7 +40,10 @@ fn path_mkdir(context: LsmContext) -> Answer {
 
 #[lsm(hook = "path_unlink")]
 fn path_unlink(context: LsmContext) -> Answer {
-    confine(|run| decide(run, Action::Unlink, flags::REMOVE, name(&context, 0)))
+    confine(|run| match decide(run, Action::Unlink, flags::REMOVE, name(&context, 0)) {
+        PASS => links::remove(run, pointer(&context, 1)),
+        refusal => refusal,
+    })
 }
 
 #[lsm(hook = "path_rmdir")]
@@ -87,7 +90,10 @@ fn path_rename(context: LsmContext) -> Answer {
             _ => (flags::EXCHANGE, flags::EXCHANGE),
         };
         let from = (name(&context, 0), Action::RenameFrom, from_word);
-        decide_move(run, from, (name(&context, 2), Action::RenameTo, to_word))
+        match decide_move(run, from, (name(&context, 2), Action::RenameTo, to_word)) {
+            PASS if to_word == flags::RENAME_TO => links::remove(run, pointer(&context, 3)),
+            answer => answer,
+        }
     })
 }
 
@@ -101,7 +107,8 @@ fn decide_move(run: Run, (from, from_action, from_word): End, (to, to_action, to
         return run.conclude_at(from_action, from_word, old, outcome);
     }
     let (mut outcome, new) = permitted(run, to, to_word);
-    if outcome.allows() {
+    // The kernel has its own answer to a hard link of a folder.
+    if outcome.allows() && (to_action != Action::LinkTo || from.inode().file_type() != S_IFDIR) {
         outcome = arrival(run, from.inode(), old, to, new);
     }
     if outcome.allows() && to_word == flags::EXCHANGE {
@@ -118,7 +125,7 @@ fn decide_move(run: Run, (from, from_action, from_word): End, (to, to_action, to
 fn permitted(run: Run, path: Path<Typed>, word: u32) -> (Outcome, Place) {
     match folder(run, path.parent()).and_then(|_| climb(run, path.raw(), As::Leaf)) {
         Ok(place) if Entry::at(run.ticket, place.state(), word).has(WORD_ALLOWED) => {
-            (Outcome::Satisfied, place)
+            (if is_host_device(path.dentry) { Outcome::HostDevice } else { Outcome::Satisfied }, place)
         }
         Ok(place) => (Outcome::NotSatisfied, place),
         Err(failure) => (failure.outcome(), Place::NONE),

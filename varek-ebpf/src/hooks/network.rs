@@ -4,7 +4,7 @@ use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 use varek_common::Action;
 use varek_common::address::{Endpoint, KEY_LEN};
-use varek_common::event::{ADDRESS, Outcome, SHORT_NAME};
+use varek_common::event::{ADDRESS, Outcome};
 use varek_common::kernel::Field;
 use varek_common::run::{Ticket, mode};
 use varek_common::table::Rights;
@@ -23,6 +23,9 @@ const AF_UNIX: u16 = 1;
 const AF_INET: u16 = 2;
 const AF_INET6: u16 = 10;
 const AF_NETLINK: u16 = 16;
+const SOCK_STREAM: u16 = 1;
+/// Marks each message of a `sendmmsg` but the last.
+const MSG_BATCH: u32 = 0x4_0000;
 
 #[lsm(hook = "socket_connect")]
 fn socket_connect(context: LsmContext) -> Answer {
@@ -33,31 +36,38 @@ fn socket_connect(context: LsmContext) -> Answer {
         if !reaches_outside(run, sock) || address.read::<u16>() == AF_UNSPEC {
             return PASS;
         }
-        decide(run, Action::Connect, endpoint(sock, address, context.arg(2)).map(Endpoint::as_destination))
+        decide(run, Action::Connect, destination(sock, address, context.arg(2)))
     })
 }
 
 #[lsm(hook = "socket_sendmsg")]
 fn socket_sendmsg(context: LsmContext) -> Answer {
-    let message = pointer(&context, 1);
-    let (address, control_len) =
-        (Raw(message.get(Field::MessageName)), message.get(Field::MessageControlLen));
-    if address.0 == 0 && control_len == 0 {
-        return PASS;
-    }
     confine(|run| {
+        let message = pointer(&context, 1);
+        let (address, control_len) =
+            (Raw(message.get(Field::MessageName)), message.get(Field::MessageControlLen));
+        // The warden shuts a revoked run's sockets, but can miss one that is in transit between two processes.
+        let is_revoked = run.has(mode::REVOKED);
+        if address.0 == 0 && control_len == 0 && !is_revoked {
+            return PASS;
+        }
         let Some(sock) = sock(&context, 0) else { return REFUSE };
         if !reaches_outside(run, sock) {
             return PASS;
         }
-        if names_a_route(message.get(Field::MessageControl), control_len) != 0 {
+        if is_revoked || names_a_route(message.get(Field::MessageControl), control_len) != 0 {
             return decide(run, Action::Send, None);
         }
         if address.0 == 0 {
             return PASS;
         }
-        let len = message.get(Field::MessageNameLen);
-        decide(run, Action::Send, endpoint(sock, address, len).map(Endpoint::as_destination))
+        // The kernel shows no hook a message with the address of the one before, whatever route it names.
+        let is_last = message.get::<u32>(Field::MessageFlags) & MSG_BATCH == 0;
+        decide(
+            run,
+            Action::Send,
+            destination(sock, address, message.get(Field::MessageNameLen)).filter(|_| is_last),
+        )
     })
 }
 
@@ -151,6 +161,19 @@ fn endpoint(sock: Typed, address: Raw, len: i32) -> Option<Endpoint> {
     }
 }
 
+/// `0.0.0.0` means the sender's own address. That is loopback's only where nothing can have chosen another.
+#[inline(always)]
+fn destination(sock: Typed, address: Raw, len: i32) -> Option<Endpoint> {
+    let has_no_source = || {
+        sock.get::<u16>(Field::SockType) == SOCK_STREAM
+            && sock.get::<u32>(Field::SockDevice) == 0
+            && sock.raw().get::<u32>(Field::SockAddress4) == 0
+    };
+    endpoint(sock, address, len)
+        .filter(|it| !it.is_unspecified() || has_no_source())
+        .map(Endpoint::as_destination)
+}
+
 #[inline(always)]
 fn decide(run: Run, action: Action, endpoint: Option<Endpoint>) -> Answer {
     let mut object = Object::nowhere();
@@ -168,10 +191,12 @@ fn decide(run: Run, action: Action, endpoint: Option<Endpoint>) -> Answer {
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn address_rights(ticket: u64, low: u64, high: u64, port: u32) -> u32 {
-    let address = (u128::from(high) << 64 | u128::from(low)).to_le_bytes();
-    let mut piece = Piece([0; SHORT_NAME]);
-    piece.0[..KEY_LEN].copy_from_slice(&Endpoint { address, port: port as u16 }.key());
-    Entry::after(Ticket(ticket), FROM_NO_ADDRESS, &piece, KEY_LEN as u64, 0).rights().0
+    let key =
+        Endpoint { address: (u128::from(high) << 64 | u128::from(low)).to_le_bytes(), port: port as u16 }
+            .key_words();
+    let piece = [key[0], key[1], key[2], key[3], key[4], 0];
+    const _: () = assert!(size_of::<Piece>() == 6 * 8);
+    Entry::after(Ticket(ticket), FROM_NO_ADDRESS, piece.as_ptr().cast(), KEY_LEN as u64, 0).rights().0
 }
 
 #[lsm(hook = "unix_stream_connect")]

@@ -1,29 +1,32 @@
-//! Berths: a ring and a list of mounts, in one slot of their shelves.
+//! Berths: a ring, its bell and a list of mounts, in one slot of their shelves.
 //!
-//! Making one takes two RCU grace periods, longer than all the rest of a run's start, so a few are kept ready.
+//! Making one takes three RCU grace periods, longer than all the rest of a run's start, so a few are kept ready.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
-use varek_common::run::{Estate, RING_BYTES, RUN_SLOTS};
+use varek_common::ring;
+use varek_common::run::{Estate, RUN_SLOTS};
 use varek_sys::bpf::{Map, MapKind};
 
 use crate::error::{Doing, Error};
 use crate::lock;
 use crate::shelf::Shelf;
 
-pub const RING: MapKind = MapKind::Ring { bytes: RING_BYTES };
+pub const RING: MapKind = MapKind::Shared { bytes: size_of::<ring::Memory>() };
+pub const BELL: MapKind = MapKind::Ring { bytes: 4096 };
 pub const ESTATE: MapKind = MapKind::Array { value_size: size_of::<Estate>(), entries: 1 };
 const SPARES: usize = 4;
 
 pub struct Berth {
     pub slot: u32,
     pub ring: Map,
+    pub bell: Map,
 }
 
 pub struct Berths {
-    rings: Shelf,
-    estates: Shelf,
+    /// Of rings, bells and lists of mounts.
+    shelves: [Shelf; 3],
     state: Mutex<State>,
 }
 
@@ -35,15 +38,12 @@ struct State {
 
 impl Berths {
     /// Keeps the berths of live runs, and clears the others away.
-    pub fn new(rings: Shelf, estates: Shelf, taken: HashSet<u32>) -> Result<Arc<Self>, Error> {
-        for shelf in [&rings, &estates] {
+    pub fn new(shelves: [Shelf; 3], taken: HashSet<u32>) -> Result<Arc<Self>, Error> {
+        for shelf in &shelves {
             shelf.clear_all_but(|slot| taken.contains(&slot))?;
         }
-        let berths = Arc::new(Self {
-            rings,
-            estates,
-            state: State { taken, spares: Vec::new(), spares_coming: 0 }.into(),
-        });
+        let berths =
+            Arc::new(Self { shelves, state: State { taken, spares: Vec::new(), spares_coming: 0 }.into() });
         berths.restock();
         Ok(berths)
     }
@@ -56,7 +56,7 @@ impl Berths {
     }
 
     pub fn release(&self, slot: u32) -> Result<(), Error> {
-        self.rings.clear(slot).and(self.estates.clear(slot))?;
+        self.shelves.iter().try_for_each(|shelf| shelf.clear(slot))?;
         lock(&self.state).taken.remove(&slot);
         Ok(())
     }
@@ -80,13 +80,18 @@ impl Berths {
 
     fn make(&self) -> Result<Berth, Error> {
         let ring = Map::create(RING).doing("create the run's ring")?;
+        let bell = Map::create(BELL).doing("create the ring's bell")?;
         let estate = Map::create(ESTATE).doing("create the run's list of mounts")?;
         let free = {
             let taken = &mut lock(&self.state).taken;
             (0..RUN_SLOTS as u32).find(|&slot| taken.insert(slot))
         };
         let slot = free.ok_or_else(|| Error::Refused("this host has no room for another ring".into()))?;
-        let filled = self.rings.put(slot, &ring).and_then(|()| self.estates.put(slot, &estate));
-        filled.map(|()| Berth { slot, ring }).or_else(|error| self.release(slot).and(Err(error)))
+        let filled = self
+            .shelves
+            .iter()
+            .zip([&ring, &bell, &estate])
+            .try_for_each(|(shelf, map)| shelf.put(slot, map));
+        filled.map(|()| Berth { slot, ring, bell }).or_else(|error| self.release(slot).and(Err(error)))
     }
 }

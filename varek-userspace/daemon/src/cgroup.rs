@@ -11,6 +11,7 @@ use std::time::Duration;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use varek_policy::Limits;
 
+use crate::credentials::Credentials;
 use crate::error::{Doing, Error};
 use crate::{Backend, Home};
 
@@ -30,6 +31,14 @@ impl Runs {
     pub fn open(home: &Home, backend: Backend) -> Result<Self, Error> {
         let path =
             Self::path(home, backend).ok_or(io::ErrorKind::NotFound).doing("find the cgroup v2 tree")?;
+        // The hooks count levels from the true root, and a daemon that saw other runs than theirs might detach them.
+        if backend == Backend::Bpf
+            && tree().and_then(|tree| fs::metadata(tree).ok()).is_none_or(|root| root.ino() != 1)
+        {
+            return Err(Error::NoBpf(
+                "only a part of the cgroup tree is visible here, as in a container".into(),
+            ));
+        }
         fs::create_dir_all(&path).doing(format_args!("create {}", path.display()))?;
         let enabled = || fs::read_to_string(path.join("cgroup.subtree_control")).unwrap_or_default();
         let before = enabled();
@@ -68,7 +77,9 @@ impl Runs {
     }
 
     /// Applies the stated limits, and defaults for the others. Returns the limits that are now in force.
-    pub fn limit(&self, cgroup: &Cgroup, stated: &Limits) -> Result<Limits, Error> {
+    /// The run leaves its warden's cgroup, so it gets no more than that may have.
+    pub fn limit(&self, cgroup: &Cgroup, stated: &Limits, warden: i32) -> Result<Limits, Error> {
+        let home = cgroup_of(warden).unwrap_or_default();
         let memory = nix::sys::sysinfo::sysinfo().doing("read the size of memory")?.ram_total() / 4 * 3;
         let threads =
             fs::read_to_string("/proc/sys/kernel/threads-max").ok().and_then(|it| it.trim().parse().ok());
@@ -77,7 +88,8 @@ impl Runs {
             if !has_word(&self.controllers, controller) {
                 return stated.map_or(Ok(None), |_| Err(unenforceable(controller)));
             }
-            let Some(value) = stated.or(default) else { return Ok(None) };
+            let bounds = stated.or(default).into_iter().chain(ceilings(&home, controller));
+            let Some(value) = bounds.min() else { return Ok(None) };
             cgroup.write(&format!("{controller}.max"), &text(value)).map(|()| Some(value))
         };
         let memory = apply("memory", stated.memory, Some(memory), |bytes| bytes.to_string())?;
@@ -106,7 +118,13 @@ impl Runs {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.list().is_empty()
+        let is_folder = |entry: io::Result<fs::DirEntry>| {
+            entry.and_then(|it| it.file_type()).map_or(true, |it| it.is_dir())
+        };
+        match fs::read_dir(&self.path) {
+            Ok(mut entries) => !entries.any(is_folder),
+            Err(error) => error.kind() == io::ErrorKind::NotFound,
+        }
     }
 
     /// Every run's cgroup, with its warden if that still lives.
@@ -125,6 +143,17 @@ impl Runs {
     pub fn remove(&self) {
         let _ = fs::remove_dir(&self.path);
     }
+}
+
+/// The limits that a cgroup and those above it set, in the units of [`Limits`].
+fn ceilings(cgroup: &Path, controller: &str) -> impl Iterator<Item = u64> {
+    cgroup.ancestors().filter_map(move |cgroup| {
+        let text = fs::read_to_string(cgroup.join(format!("{controller}.max"))).ok()?;
+        let mut numbers = text.split_whitespace().map(|word| word.parse::<u64>().ok());
+        let most = numbers.next()??;
+        // The CPU's limit is a quota and its period.
+        Some(numbers.next().flatten().map_or(most, |period| (most.saturating_mul(1000) / period).max(10)))
+    })
 }
 
 /// The limits in force on a run that can have no cgroup.
@@ -182,8 +211,9 @@ impl Cgroup {
     }
 
     /// Moves a warden's agent in. It must be the warden's grandchild, before and after: its number could be reused.
-    pub(crate) fn adopt(&self, agent: i32, warden: i32) -> Result<(), Error> {
+    pub(crate) fn adopt(&self, agent: i32, warden: i32, owner: u32) -> Result<(), Error> {
         let is_agent = || {
+            Credentials::of(agent).filter(|it| it.are_only_ever(owner))?;
             let process = Process::of(agent)?;
             (Process::of(process.parent)?.parent == warden).then_some(process.start)
         };

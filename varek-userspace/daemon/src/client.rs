@@ -48,13 +48,20 @@ pub struct Opened {
     /// The limits in force.
     pub limits: Limits,
     pub cgroup: Option<OwnedFd>,
-    /// On `bpf`: the run's `cgroup.freeze`, and its ring.
-    pub freezer_and_ring: Option<(File, OwnedFd)>,
+    /// On `bpf`.
+    pub hooks: Option<Handles>,
+}
+
+pub struct Handles {
+    /// The run's `cgroup.freeze`.
+    pub freezer: File,
+    pub ring: OwnedFd,
+    pub bell: OwnedFd,
 }
 
 impl Opened {
     pub fn backend(&self) -> Backend {
-        if self.freezer_and_ring.is_some() { Backend::Bpf } else { Backend::Notify }
+        if self.hooks.is_some() { Backend::Bpf } else { Backend::Notify }
     }
 }
 
@@ -133,9 +140,13 @@ impl Client {
         };
         let mut descriptors = descriptors.into_iter();
         let cgroup = descriptors.next();
-        let freezer_and_ring = descriptors.next().map(File::from).zip(descriptors.next());
+        let hooks = <[OwnedFd; 3]>::try_from(Vec::from_iter(descriptors)).ok();
+        let hooks = hooks.map(|[freezer, ring, bell]| Handles { freezer: freezer.into(), ring, bell });
+        if hooks.is_some() != table.is_some() {
+            return Err(unexpected());
+        }
         let lease = Lease { client: self.clone(), is_on_bpf: table.is_some(), own: None };
-        Ok((Opened { ticket, limits, cgroup, freezer_and_ring }, lease))
+        Ok((Opened { ticket, limits, cgroup, hooks }, lease))
     }
 
     /// Root makes the run's cgroup itself, where one would enforce anything.
@@ -147,11 +158,11 @@ impl Client {
             Some(runs) => {
                 let cgroup = runs.create(std::process::id() as i32)?;
                 let (runs, cgroup) = lease.own.insert((runs, cgroup));
-                (runs.limit(cgroup, stated)?, Some(cgroup.folder()?.into()))
+                (runs.limit(cgroup, stated, std::process::id() as i32)?, Some(cgroup.folder()?.into()))
             }
             None => (without_cgroup(stated)?, None),
         };
-        Ok((Opened { ticket: Ticket(0), limits, cgroup, freezer_and_ring: None }, lease))
+        Ok((Opened { ticket: Ticket(0), limits, cgroup, hooks: None }, lease))
     }
 
     pub fn adopt(&self, agent: i32) -> Result<(), Error> {

@@ -4,9 +4,8 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use varek_common::run::{RUN_SLOTS, TABLE_SLOTS, Ticket, slot_of};
-use varek_sys::bpf::Map;
 
-use crate::berths::{Berths, ESTATE, RING};
+use crate::berths::{BELL, Berth, Berths, ESTATE, RING};
 use crate::cgroup::{Cgroup, Runs};
 use crate::programs::Programs;
 use crate::shelf::Shelf;
@@ -34,14 +33,14 @@ impl Kernel {
             let shelves = [
                 ("TABLES", table_kind(1), TABLE_SLOTS),
                 ("RINGS", RING, RUN_SLOTS),
+                ("BELLS", BELL, RUN_SLOTS),
                 ("ESTATES", ESTATE, RUN_SLOTS),
             ];
-            let [tables, rings, estates] =
+            let [tables, rings, bells, estates] =
                 shelves.map(|(name, member, entries)| Shelf::open(&folder, name, member, entries));
-            Ok((tables?, rings?, estates?, Programs::attach(home, &cgroups, object)?))
+            Ok((tables?, [rings?, bells?, estates?], Programs::attach(home, &cgroups, object)?))
         };
-        let (tables, rings, estates, programs) =
-            attach().inspect_err(|_: &Error| leave_host(home, &cgroups))?;
+        let (tables, shelves, programs) = attach().inspect_err(|_: &Error| leave_host(home, &cgroups))?;
         let slots = Slots::new(&programs)?;
         let (mut survivors, mut tickets) = (Vec::new(), Vec::new());
         for (cgroup, warden) in cgroups.sweep() {
@@ -50,25 +49,25 @@ impl Kernel {
                     tickets.push(ticket);
                     survivors.push((cgroup, warden));
                 }
-                None => cgroup.destroy()?,
+                None => cgroup.destroy().unwrap_or_else(|error| eprintln!("varek: {error}")),
             }
         }
         let taken: HashSet<u32> = tickets.iter().map(|ticket| ticket.run_slot()).collect();
         slots.close_all_but(|slot| taken.contains(&slot));
         let tables = Tables::new(tables, tickets.iter().map(|ticket| ticket.table_slot()))?;
-        let berths = Berths::new(rings, estates, tickets.iter().map(|ticket| ticket.berth()).collect())?;
+        let berths = Berths::new(shelves, tickets.iter().map(|ticket| ticket.berth()).collect())?;
         Ok((Self { programs, slots, tables, cgroups, berths, taken: taken.into() }, survivors))
     }
 
-    /// Makes a run's cgroup, confined by a table that the caller has acquired and now gives up. Returns its ring too.
-    pub fn admit(&self, warden: i32, table: u32, mode: u64) -> Result<(Cgroup, Ticket, Map), Error> {
+    /// Makes a run's cgroup, confined by a table that the caller has acquired and now gives up. Returns its berth too.
+    pub fn admit(&self, warden: i32, table: u32, mode: u64) -> Result<(Cgroup, Ticket, Berth), Error> {
         let admit = || {
             let berth = self.berths.take()?;
             let cgroup = self
                 .create_cgroup(warden)
                 .or_else(|error| self.berths.release(berth.slot).and(Err(error)))?;
             let ticket = self.slots.fill(cgroup.id(), berth.slot, table, mode);
-            Ok((cgroup, ticket, berth.ring))
+            Ok((cgroup, ticket, berth))
         };
         admit().or_else(|error| self.tables.release(table).and(Err(error)))
     }
@@ -88,12 +87,13 @@ impl Kernel {
     /// Slow: it waits for the run's processes to die, and for RCU.
     pub fn evict(&self, cgroup: &Cgroup) -> Result<(), Error> {
         let ticket = self.slots.close(cgroup.id());
-        cgroup.destroy()?;
+        // A process that will not die is refused everything from here on, so it needs neither ring nor table.
+        let destroyed = cgroup.destroy();
         if let Some(ticket) = ticket {
             self.berths.release(ticket.berth()).and(self.tables.release(ticket.table_slot()))?;
         }
         lock(&self.taken).remove(&slot_of(cgroup.id()));
-        Ok(())
+        destroyed
     }
 
     pub fn is_idle(&self) -> bool {

@@ -6,6 +6,7 @@ mod berths;
 mod btf;
 pub mod cgroup;
 mod client;
+mod credentials;
 mod error;
 mod home;
 mod http;
@@ -20,7 +21,7 @@ mod slots;
 mod tables;
 
 pub use btf::{Offset, offsets};
-pub use client::{Client, Lease, Opened, TableSource, start_notice};
+pub use client::{Client, Handles, Lease, Opened, TableSource, start_notice};
 pub use error::Error;
 pub use home::{Home, LIVE_FOLDER};
 pub use metrics::{LATENCY_BOUNDS_US, Report, VerdictCount};

@@ -6,11 +6,12 @@
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use aya::programs::links::FdLink;
-use aya::programs::{FExit, Lsm, LsmAttachType, ProgramError, ProgramFd, ProgramInfo, ProgramType};
+use aya::programs::{FExit, Lsm, LsmAttachType, Program, ProgramError, ProgramFd, ProgramInfo, ProgramType};
 use aya::{Btf, Ebpf, EbpfLoader, Endianness};
 use nix::mount::{MsFlags, mount};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
@@ -27,12 +28,13 @@ use crate::home::{BPF_FS, Home};
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/varek.bpf.o");
 
 /// The maps that hold runs' state, which a newer daemon takes over. The folder cache is each build's own.
-const SHARED_MAPS: [&str; 6] = ["RUNS", "TABLES", "RINGS", "ESTATES", "GRANTS", "LINK_MARKS"];
+const SHARED_MAPS: [&str; 7] = ["RUNS", "TABLES", "RINGS", "BELLS", "ESTATES", "GRANTS", "LINK_MARKS"];
 /// Names the layout of those maps. A daemon with another must not take them over.
 const LAYOUT: &str = "layout-1";
 /// Hooks that older kernels lack, because others of ours see the same calls there.
 const NEWER_HOOKS: [&str; 4] = ["file_truncate", "inode_get_acl", "inode_set_acl", "inode_remove_acl"];
 const MOVE_WATCHER: &str = "d_move";
+const FREE_WATCHER: &str = "inode_free_security";
 const MOVE_FUNCTION: &str = "__d_move";
 
 /// The attached programs.
@@ -62,8 +64,7 @@ impl Programs {
         let complete = attached.pins.join(format!("complete-{build}"));
         if !complete.exists() {
             let attempt = format!("{build}-{}", std::process::id());
-            attached.load(runs, object, &attempt)?;
-            attached.unpin_all_but(&attempt)?;
+            attached.replace(runs, object, &attempt)?;
             fs::create_dir(&complete).doing("mark the programs as complete")?;
         }
         for pin in entries(&attached.pins.join("programs"))? {
@@ -98,6 +99,11 @@ impl Programs {
     /// Makes the folders for pins, and returns the one for maps.
     pub fn prepare_pins(home: &Home) -> Result<PathBuf, Error> {
         if statfs(BPF_FS).doing(format_args!("examine {BPF_FS}"))?.filesystem_type() != BPF_FS_MAGIC {
+            // Pins last as long as their mount, and the hooks must outlast this process.
+            let namespace = |process| fs::metadata(format!("/proc/{process}/ns/mnt")).ok().map(|it| it.ino());
+            if namespace("self") != namespace("1") {
+                return Err(Error::Refused(format!("mount the `bpf` file system at {BPF_FS} first")));
+            }
             mount(Some("bpf"), BPF_FS, Some("bpf"), MsFlags::MS_NOSUID | MsFlags::MS_NODEV, Some("mode=700"))
                 .doing(format_args!("mount {BPF_FS}"))?;
         }
@@ -114,7 +120,8 @@ impl Programs {
         Ok(pins.join("maps"))
     }
 
-    fn load(&self, runs: &Runs, object: &[u8], build: &str) -> Result<(), Error> {
+    /// Loads every program before it attaches any, and then swaps hook by hook: no call goes unseen, and few are seen twice.
+    fn replace(&self, runs: &Runs, object: &[u8], build: &str) -> Result<(), Error> {
         let bytes = btf::read()?;
         let types = Types::parse(&bytes)?;
         // Before this function came, a program was skipped while another instance of it was preempted.
@@ -124,20 +131,37 @@ impl Programs {
         let btf =
             Btf::parse(&bytes, Endianness::default()).map_err(|error| Error::NoBpf(with_causes(&error)))?;
         let mut ebpf = self.open_object(object, &types, runs, true)?;
-        if let Err(error) = self.attach_one::<FExit>(&mut ebpf, &btf, MOVE_WATCHER, build) {
+        let watching = on::<FExit, _>(&mut ebpf, MOVE_WATCHER, |program| program.load(MOVE_FUNCTION, &btf))
+            .and_then(|()| self.attach_one::<FExit>(&mut ebpf, MOVE_WATCHER, build));
+        if let Err(error) = watching {
             eprintln!(
                 "varek: running without the folder cache, since folder moves cannot be watched: {error}"
             );
             ebpf = self.open_object(object, &types, runs, false)?;
         }
         forward_log(&mut ebpf);
-        let hooks: Vec<String> = ebpf.programs().map(|(name, _)| name.to_owned()).collect();
-        for hook in hooks.iter().filter(|hook| *hook != MOVE_WATCHER) {
-            if types.has_function(&format!("bpf_lsm_{hook}")) || !NEWER_HOOKS.contains(&hook.as_str()) {
-                self.attach_one::<Lsm>(&mut ebpf, &btf, hook, build)?;
+        let exists =
+            |hook: &&str| types.has_function(&format!("bpf_lsm_{hook}")) || !NEWER_HOOKS.contains(hook);
+        let names = ebpf.programs().map(|(name, _)| name).filter(|name| *name != MOVE_WATCHER);
+        let mut hooks: Vec<String> = names.filter(exists).map(String::from).collect();
+        hooks
+            .iter()
+            .try_for_each(|hook| on::<Lsm, _>(&mut ebpf, hook, |program| program.load(hook, &btf)))
+            .or_else(|error| self.unpin_where(|name| name.ends_with(build)).and(Err(error)))?;
+        for marker in entries(&self.pins)? {
+            if marker.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"complete-")) {
+                fs::remove_dir(&marker).doing(format_args!("remove {}", marker.display()))?;
             }
         }
-        Ok(())
+        // A build's watchers keep its folder cache true, so they come first and go last.
+        hooks.sort_by_key(|hook| hook != FREE_WATCHER);
+        for hook in &hooks {
+            self.attach_one::<Lsm>(&mut ebpf, hook, build)?;
+            if hook != FREE_WATCHER {
+                self.unpin_where(|name| name.starts_with(&format!("{hook}-")) && !name.ends_with(build))?;
+            }
+        }
+        self.unpin_where(|name| !name.ends_with(build))
     }
 
     fn open_object(
@@ -172,29 +196,21 @@ impl Programs {
         loader.load(object).map_err(|error| Error::NoBpf(with_causes(&error)))
     }
 
-    fn attach_one<P: Hook>(&self, ebpf: &mut Ebpf, btf: &Btf, name: &str, build: &str) -> Result<(), Error>
+    fn attach_one<P: Hook>(&self, ebpf: &mut Ebpf, name: &str, build: &str) -> Result<(), Error>
     where
-        for<'a> &'a mut P: TryFrom<&'a mut aya::programs::Program, Error = ProgramError>,
+        for<'a> &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
     {
         let pin = |folder| self.pins.join(folder).join(format!("{name}-{build}"));
-        let mut attach = || -> Result<(), Box<dyn std::error::Error>> {
-            let program = ebpf.program_mut(name).ok_or("the object lacks it")?;
-            let link = <&mut P>::try_from(&mut *program)?.load_and_attach(name, btf)?;
-            link.pin(pin("links"))?;
-            Ok(program.pin(pin("programs"))?)
-        };
-        attach()
-            .map_err(|error| Error::NoBpf(format!("its kernel refused `{name}`: {}", with_causes(&*error))))
+        let link = on::<P, _>(ebpf, name, P::link)?;
+        let pinned = link
+            .pin(pin("links"))
+            .and_then(|_| ebpf.program_mut(name).map_or(Ok(()), |it| it.pin(pin("programs"))));
+        pinned.map_err(io::Error::other).doing(format_args!("pin `{name}`"))
     }
 
-    fn unpin_all_but(&self, build: &str) -> Result<(), Error> {
-        for marker in entries(&self.pins)? {
-            if marker.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"complete-")) {
-                fs::remove_dir(&marker).doing(format_args!("remove {}", marker.display()))?;
-            }
-        }
+    fn unpin_where(&self, is_unwanted: impl Fn(&str) -> bool) -> Result<(), Error> {
         for pin in [entries(&self.pins.join("links"))?, entries(&self.pins.join("programs"))?].concat() {
-            if !pin.as_os_str().as_encoded_bytes().ends_with(build.as_bytes()) {
+            if pin.file_name().is_some_and(|name| is_unwanted(&name.to_string_lossy())) {
                 fs::remove_file(&pin).doing(format_args!("remove {}", pin.display()))?;
             }
         }
@@ -202,20 +218,33 @@ impl Programs {
     }
 }
 
+/// Does something with one of the object's programs.
+fn on<P, T>(
+    ebpf: &mut Ebpf,
+    name: &str,
+    act: impl FnOnce(&mut P) -> Result<T, ProgramError>,
+) -> Result<T, Error>
+where
+    for<'a> &'a mut P: TryFrom<&'a mut Program, Error = ProgramError>,
+{
+    let program =
+        ebpf.program_mut(name).ok_or_else(|| Error::NoBpf(format!("their object lacks `{name}`")))?;
+    let outcome = <&mut P>::try_from(program).and_then(act);
+    outcome.map_err(|error| Error::NoBpf(format!("its kernel refused `{name}`: {}", with_causes(&error))))
+}
+
 trait Hook {
-    fn load_and_attach(&mut self, name: &str, btf: &Btf) -> Result<FdLink, ProgramError>;
+    fn link(&mut self) -> Result<FdLink, ProgramError>;
 }
 
 impl Hook for Lsm {
-    fn load_and_attach(&mut self, name: &str, btf: &Btf) -> Result<FdLink, ProgramError> {
-        self.load(name, btf)?;
+    fn link(&mut self) -> Result<FdLink, ProgramError> {
         self.attach().and_then(|link| self.take_link(link)).map(FdLink::from)
     }
 }
 
 impl Hook for FExit {
-    fn load_and_attach(&mut self, _: &str, btf: &Btf) -> Result<FdLink, ProgramError> {
-        self.load(MOVE_FUNCTION, btf)?;
+    fn link(&mut self) -> Result<FdLink, ProgramError> {
         self.attach().and_then(|link| self.take_link(link)).map(FdLink::from)
     }
 }

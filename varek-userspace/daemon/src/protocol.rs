@@ -4,14 +4,18 @@
 //! concerns the run whose warden is the connecting process, so nobody can name another's run.
 
 use std::fs::File;
-use std::io::{self, IoSlice, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{ControlMessage, MsgFlags, UnixCredentials, getsockopt, sendmsg};
+use rustix::net::{
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags, SocketType,
+};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use varek_policy::Limits;
@@ -21,6 +25,8 @@ use crate::Report;
 /// Raised when a message, or a record that the hooks write, changes in a way that the other side would misread.
 pub const VERSION: u32 = 1;
 const MAX_MESSAGE: usize = 1 << 20;
+/// The kernel closes any more that come with a message.
+const MAX_DESCRIPTORS: usize = 4;
 /// The most that a table, its certificate and its rules may come to.
 pub const MAX_TABLE_UPLOAD: usize = 512 << 20;
 
@@ -96,7 +102,7 @@ pub enum Request {
 pub enum Reply {
     Done,
     SendTable,
-    /// Comes with the cgroup's folder if there is one, and on `bpf` its `cgroup.freeze` and the ring.
+    /// Comes with the cgroup's folder if there is one, and on `bpf` its `cgroup.freeze`, the ring and its bell.
     Opened {
         ticket: u64,
         limits: Limits,
@@ -120,7 +126,21 @@ impl Channel {
     }
 
     pub fn connect(socket: &Path, patience: Duration) -> io::Result<Self> {
-        through_folder(socket, UnixStream::connect).map(|stream| Self::new(stream, patience))
+        // A blocking `connect` would wait for ever on a listener whose backlog is full.
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let channel = Self::new(
+            net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?.into(),
+            patience,
+        );
+        let attempt = |path| Ok(net::connect(&channel.stream, &net::SocketAddrUnix::new(path)?)?);
+        while let Err(error) = through_folder(socket, attempt) {
+            if error.kind() != io::ErrorKind::WouldBlock {
+                return Err(error);
+            }
+            std::thread::sleep(channel.remaining()?.min(Duration::from_millis(5)));
+        }
+        channel.stream.set_nonblocking(false)?;
+        Ok(channel)
     }
 
     /// Replaces whatever was at the path.
@@ -156,8 +176,23 @@ impl Channel {
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Vec<OwnedFd>)> {
         let mut len = [0; 4];
         self.stream.set_read_timeout(Some(self.remaining()?))?;
-        let first = retry(|| varek_sys::bpf::receive_with_descriptors(self.stream.as_fd(), &mut len));
-        let (received, descriptors) = first.map_err(name_timeout)?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let first = retry(|| {
+            Ok(net::recvmsg(
+                &self.stream,
+                &mut [IoSliceMut::new(&mut len)],
+                &mut control,
+                RecvFlags::CMSG_CLOEXEC,
+            )?)
+        });
+        let received = first.map_err(name_timeout)?.bytes;
+        let mut descriptors = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                descriptors.extend(rights);
+            }
+        }
         self.read_exact(&mut len[received..])?;
         let len = u32::from_le_bytes(len) as usize;
         if len > MAX_MESSAGE {

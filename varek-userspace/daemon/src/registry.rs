@@ -2,22 +2,25 @@
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Mutex};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::unistd::Pid;
 use varek_common::run::RUN_SLOTS;
 use varek_policy::Limits;
+use varek_sys::bpf::Map;
 use varek_sys::process::pidfd_open;
 
 use crate::cgroup::{Cgroup, Runs, without_cgroup};
+use crate::credentials::Credentials;
 use crate::error::{Doing, Error};
 use crate::kernel::{self, Kernel};
 use crate::{Backend, Home, lock};
 
 /// A quarter of the slots stay free, so that a new cgroup soon finds one.
 const MAX_RUNS: usize = RUN_SLOTS / 4 * 3;
+/// The rest are kept for root.
+const MAX_RUNS_OF_USERS: usize = MAX_RUNS / 8 * 7;
 const MAX_RUNS_PER_USER: usize = MAX_RUNS / 2;
 
 pub struct Run {
@@ -25,7 +28,9 @@ pub struct Run {
     pub backend: Backend,
     /// Always there on `bpf`.
     pub cgroup: Option<Cgroup>,
-    owner: u32,
+    pub owner: u32,
+    /// The id of its ring's map.
+    ring: Option<u32>,
 }
 
 /// What a warden is given for its run.
@@ -44,6 +49,8 @@ pub struct Registry {
     /// By warden, each with a pidfd that is in the epoll set for as long as it is open.
     runs: Mutex<HashMap<i32, (Arc<Run>, OwnedFd)>>,
     wardens: Epoll,
+    /// Owner and ring of users' ended runs. A ring that its warden still holds counts as a run.
+    spent_rings: Mutex<Vec<(u32, u32)>>,
 }
 
 impl Registry {
@@ -59,12 +66,22 @@ impl Registry {
             Runs::host_has_controllers().then(|| Runs::open(home, Backend::Notify).ok()).flatten();
         let on_notify = notify_cgroups.iter().flat_map(Runs::sweep).collect();
         let wardens = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).doing("create an epoll set")?;
-        let registry = Self { kernel, notify_cgroups, home: home.clone(), runs: Mutex::default(), wardens };
+        let registry = Self {
+            kernel,
+            notify_cgroups,
+            home: home.clone(),
+            runs: Mutex::default(),
+            wardens,
+            spent_rings: Mutex::default(),
+        };
         for (backend, survivors) in [(Backend::Bpf, on_bpf), (Backend::Notify, on_notify)] {
             for (cgroup, warden) in survivors {
-                let owner = std::fs::metadata(format!("/proc/{warden}")).map_or(0, |process| process.uid());
-                let run = Arc::new(Run { warden, backend, cgroup: Some(cgroup), owner });
-                registry.enter(&run).or_else(|_| registry.clear_away(&run))?;
+                let owner = Credentials::of(warden).map_or(u32::MAX, |it| it.effective_user());
+                let run = Arc::new(Run { warden, backend, cgroup: Some(cgroup), owner, ring: None });
+                registry
+                    .enter(&run)
+                    .or_else(|_| registry.clear_away(&run))
+                    .unwrap_or_else(|error| eprintln!("varek: {error}"));
             }
         }
         Ok(registry)
@@ -74,9 +91,10 @@ impl Registry {
         self.kernel.as_ref().map_err(|why| Error::NoBpf(why.clone()))
     }
 
-    pub fn run_of(&self, warden: i32) -> Result<Arc<Run>, Error> {
+    /// A connection can outlive the process that made it, whose number may then be another user's warden's.
+    pub fn run_of(&self, warden: i32, user: u32) -> Result<Arc<Run>, Error> {
         let run = lock(&self.runs).get(&warden).map(|(run, _)| run.clone());
-        run.ok_or_else(|| Error::Refused("this process has no run".into()))
+        run.filter(|run| run.owner == user).ok_or_else(|| Error::Refused("this process has no run".into()))
     }
 
     pub fn count(&self, backend: Backend) -> usize {
@@ -97,27 +115,32 @@ impl Registry {
         stated: &Limits,
     ) -> Result<Admission, Error> {
         let mut admission = Admission::default();
-        let (backend, cgroups, cgroup, ring) = match table {
+        let (backend, cgroups, cgroup, berth) = match table {
             Some((table, mode)) => {
                 let kernel = self.kernel()?;
-                let (cgroup, ticket, ring) = kernel.admit(warden, table, mode)?;
+                let (cgroup, ticket, berth) = kernel.admit(warden, table, mode)?;
                 admission.ticket = ticket.0;
-                (Backend::Bpf, Some(&kernel.cgroups), Some(cgroup), Some(ring))
+                (Backend::Bpf, Some(&kernel.cgroups), Some(cgroup), Some(berth))
             }
             None => {
                 let cgroups = self.notify_cgroups.as_ref();
                 (Backend::Notify, cgroups, cgroups.map(|cgroups| cgroups.create(warden)).transpose()?, None)
             }
         };
-        let run = Arc::new(Run { warden, backend, cgroup, owner });
+        let ring = berth.as_ref().map(|berth| berth.ring.id());
+        let run = Arc::new(Run { warden, backend, cgroup, owner, ring });
         let furnish = || {
             let Some((cgroups, cgroup)) = cgroups.zip(run.cgroup.as_ref()) else {
                 return Ok(Admission { limits: without_cgroup(stated)?, ..admission });
             };
-            admission.limits = cgroups.limit(cgroup, stated)?;
+            admission.limits = cgroups.limit(cgroup, stated, warden)?;
             admission.descriptors.push(cgroup.folder()?.into());
-            if let Some(ring) = ring {
-                admission.descriptors.extend([cgroup.open("cgroup.freeze")?.into(), ring.into()]);
+            if let Some(berth) = berth {
+                admission.descriptors.extend([
+                    cgroup.open("cgroup.freeze")?.into(),
+                    berth.ring.into(),
+                    berth.bell.into(),
+                ]);
             }
             Ok(admission)
         };
@@ -127,20 +150,29 @@ impl Registry {
 
     /// A `notify` run that this daemon has not met: it began under an earlier one, or under none.
     pub fn meet(&self, warden: i32, owner: u32) {
-        let _ = self.enter(&Arc::new(Run { warden, backend: Backend::Notify, cgroup: None, owner }));
+        let _ =
+            self.enter(&Arc::new(Run { warden, backend: Backend::Notify, cgroup: None, owner, ring: None }));
     }
 
     fn enter(&self, run: &Arc<Run>) -> Result<(), Error> {
         let mut runs = lock(&self.runs);
-        let owned = || runs.values().filter(|(other, _)| other.owner == run.owner).count();
+        let mut spent = lock(&self.spent_rings);
+        spent.retain(|&(_, ring)| Map::exists(ring));
+        let owners = || runs.values().map(|(run, _)| run.owner).chain(spent.iter().map(|&(owner, _)| owner));
+        let owned = || owners().filter(|&owner| owner == run.owner).count();
         if runs.contains_key(&run.warden) {
             return Err(Error::Refused("this process already has a run".into()));
         } else if runs.len() >= MAX_RUNS {
             return Err(Error::Refused(format!("this host already has {MAX_RUNS} runs")));
         } else if run.owner != 0 && owned() >= MAX_RUNS_PER_USER {
             return Err(Error::Refused(format!("you already have {MAX_RUNS_PER_USER} runs on this host")));
+        } else if run.owner != 0 && owners().filter(|&owner| owner != 0).count() >= MAX_RUNS_OF_USERS {
+            return Err(Error::Refused(format!("this host's users already have {MAX_RUNS_OF_USERS} runs")));
         }
         let pidfd = pidfd_open(Pid::from_raw(run.warden)).doing("watch the run's warden")?;
+        if Credentials::of(run.warden).is_none_or(|it| it.effective_user() != run.owner) {
+            return Err(Error::Refused("the process that connected has gone".into()));
+        }
         let event = EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, run.warden as u64);
         self.wardens.add(pidfd.as_fd(), event).doing("watch the run's warden")?;
         runs.insert(run.warden, (run.clone(), pidfd));
@@ -149,7 +181,9 @@ impl Registry {
 
     /// Takes a run off the list. [`Registry::clear_away`] must follow.
     pub fn take(&self, warden: i32) -> Option<Arc<Run>> {
-        lock(&self.runs).remove(&warden).map(|(run, _)| run)
+        let (run, _) = lock(&self.runs).remove(&warden)?;
+        lock(&self.spent_rings).extend(run.ring.filter(|_| run.owner != 0).map(|ring| (run.owner, ring)));
+        Some(run)
     }
 
     /// Takes off the runs whose wardens die within the timeout.

@@ -26,6 +26,10 @@ use crate::{Backend, Home, LIVE_FOLDER, http, lock, programs};
 const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
 const CONNECTIONS_PER_USER: usize = 64;
+/// One person may have thousands of user ids.
+const CONNECTIONS_OF_USERS: usize = 1024;
+/// Users other than root take turns at sending a table larger than this.
+const LARGE_UPLOAD: usize = 8 << 20;
 /// A daemon that a run started ends after this long without one.
 const IDLE_LIFE: Duration = Duration::from_secs(600);
 const WATCH_INTERVAL_MS: u16 = 200;
@@ -53,6 +57,7 @@ struct Shared {
     registry: Registry,
     metrics: Metrics,
     users: Mutex<HashMap<u32, Arc<User>>>,
+    large_upload: Mutex<()>,
     /// Held for reading by each request, and for writing to leave the host.
     in_service: RwLock<()>,
     last_run: Mutex<Instant>,
@@ -114,6 +119,7 @@ impl Server {
             registry,
             metrics: Metrics::new().map_err(io::Error::other).doing("register the metrics")?,
             users: Mutex::default(),
+            large_upload: Mutex::default(),
             in_service: RwLock::default(),
             last_run: Instant::now().into(),
         };
@@ -180,8 +186,14 @@ impl Shared {
                 continue;
             };
             let Ok(peer) = channel.peer() else { continue };
-            let user = lock(&self.users).entry(peer.uid()).or_default().clone();
-            if Arc::strong_count(&user) > CONNECTIONS_PER_USER + 1 {
+            let mut users = lock(&self.users);
+            users.retain(|_, user| Arc::strong_count(user) > 1);
+            let open: usize = users.values().map(|user| Arc::strong_count(user) - 1).sum();
+            let user = users.entry(peer.uid()).or_default().clone();
+            drop(users);
+            if Arc::strong_count(&user) > CONNECTIONS_PER_USER + 1
+                || (peer.uid() != 0 && open >= CONNECTIONS_OF_USERS)
+            {
                 let _ = channel.send(&Reply::Busy, &[]);
                 continue;
             }
@@ -259,7 +271,9 @@ impl Call {
                 Reply::Done
             }
             Request::Close => {
-                let Some(run) = registry.take(self.pid) else { return Ok((Reply::Number(0), Vec::new())) };
+                registry.run_of(self.pid, self.uid)?;
+                let run =
+                    registry.take(self.pid).ok_or_else(|| Error::Refused("the run has ended".into()))?;
                 let on_bpf = registry.kernel.as_ref().ok().filter(|_| run.backend == Backend::Bpf);
                 let lost =
                     on_bpf.zip(run.cgroup.as_ref()).map_or(0, |(kernel, it)| kernel.slots.lost(it.id()));
@@ -267,7 +281,7 @@ impl Call {
                 shared.clear_away(run);
                 Reply::Number(lost)
             }
-            request => self.steer(&*registry.run_of(self.pid)?, request, files.first())?,
+            request => self.steer(&*registry.run_of(self.pid, self.uid)?, request, files.first())?,
         };
         Ok((reply, Vec::new()))
     }
@@ -277,7 +291,7 @@ impl Call {
         let refused = |why: &str| Error::Refused(why.to_owned());
         let cgroup = run.cgroup.as_ref().ok_or_else(|| refused("this run has no cgroup"))?;
         if let Request::Adopt { agent } = request {
-            return cgroup.adopt(agent, run.warden).map(|()| Reply::Done);
+            return cgroup.adopt(agent, run.warden, run.owner).map(|()| Reply::Done);
         }
         if run.backend != Backend::Bpf {
             return Err(refused("this run is not on `bpf`"));
@@ -309,13 +323,15 @@ impl Call {
         if let Some(slot) = tables.acquire(&offer.key) {
             return Ok(slot);
         }
-        if offer.lengths.iter().fold(0, |sum: usize, len| sum.saturating_add(*len)) > MAX_TABLE_UPLOAD {
+        let size = offer.lengths.iter().fold(0, |sum: usize, len| sum.saturating_add(*len));
+        if size > MAX_TABLE_UPLOAD {
             return Err(Error::Refused(format!(
                 "a table may come to {} MiB at most",
                 MAX_TABLE_UPLOAD >> 20
             )));
         }
         let _turn = lock(&user.uploading);
+        let _large_turn = (size > LARGE_UPLOAD && self.uid != 0).then(|| lock(&shared.large_upload));
         self.channel.extend(UPLOAD_PATIENCE);
         self.channel.send(&Reply::SendTable, &[]).doing("ask for the table")?;
         let [layers, cells, certificate] =

@@ -3,6 +3,7 @@
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
@@ -10,12 +11,15 @@ use varek_common::run::{Grant, GrantKey, LinkMark, RUN_SLOTS, Run, Ticket, mode,
 use varek_sys::bpf::{Map, SharedWords};
 
 use crate::error::{Doing, Error};
+use crate::lock;
 use crate::programs::Programs;
 
 pub struct Slots {
     runs: SharedWords,
     grants: Map,
     link_marks: Map,
+    /// Held to change a slot, so that each ticket is replaced once and its table released once.
+    changing: Mutex<()>,
 }
 
 macro_rules! word {
@@ -30,11 +34,13 @@ impl Slots {
             runs: SharedWords::new(&programs.map("RUNS")?).doing("map the runs' slots")?,
             grants: programs.map("GRANTS")?,
             link_marks: programs.map("LINK_MARKS")?,
+            changing: Mutex::default(),
         })
     }
 
     /// Gives a cgroup its slot, which must be free.
     pub fn fill(&self, cgroup: u64, berth: u32, table: u32, mode: u64) -> Ticket {
+        let _alone = lock(&self.changing);
         let slot = slot_of(cgroup);
         for counter in [&word!(self, slot, places), &word!(self, slot, lost), &word!(self, slot, launched)] {
             counter.store(0, SeqCst);
@@ -47,6 +53,7 @@ impl Slots {
 
     /// One store, so every call is decided wholly by the old table or wholly by the new. Returns both tickets.
     pub fn switch_table(&self, cgroup: u64, table: u32, new_mode: u64) -> Option<(Ticket, Ticket)> {
+        let _alone = lock(&self.changing);
         let old = self.ticket_of(cgroup)?;
         word!(self, old.run_slot(), mode).update(SeqCst, SeqCst, |old| old & mode::REVOKED | new_mode);
         Some((old, self.issue(old.run_slot(), old.berth(), table)))
@@ -67,7 +74,10 @@ impl Slots {
     }
 
     pub fn revoke(&self, cgroup: u64) {
-        word!(self, slot_of(cgroup), mode).fetch_or(mode::REVOKED, SeqCst);
+        let _alone = lock(&self.changing);
+        if let Some(ticket) = self.ticket_of(cgroup) {
+            word!(self, ticket.run_slot(), mode).fetch_or(mode::REVOKED, SeqCst);
+        }
     }
 
     pub fn lost(&self, cgroup: u64) -> u64 {
@@ -76,6 +86,7 @@ impl Slots {
 
     /// From here on the hooks refuse the cgroup's processes everything. Returns the ticket that they had.
     pub fn close(&self, cgroup: u64) -> Option<Ticket> {
+        let _alone = lock(&self.changing);
         self.ticket_of(cgroup).inspect(|ticket| word!(self, ticket.run_slot(), cgroup).store(0, SeqCst))
     }
 

@@ -48,8 +48,12 @@ impl Identity {
     pub(crate) fn assume(&self) -> nix::Result<()> {
         let groups: Vec<Gid> = self.groups.iter().copied().map(Gid::from_raw).collect();
         // Anyone else is in a user namespace, whose groups are fixed. So are root's in some containers.
-        if Uid::effective().is_root() && unistd::getgroups()? != groups {
-            unistd::setgroups(&groups)?;
+        // `getgroups` comes second because it reads a file, which the hooks would record as the agent's call.
+        if Uid::effective().is_root()
+            && let Err(error) = unistd::setgroups(&groups)
+            && unistd::getgroups()? != groups
+        {
+            return Err(error);
         }
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
         unistd::setresgid(gid, gid, gid)?;

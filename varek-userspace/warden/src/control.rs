@@ -57,7 +57,7 @@ impl Door {
         let _ = std::os::unix::fs::symlink(&names[0], &names[1]);
         // About one run in 256 removes what killed wardens have left.
         if run.starts_with("00") {
-            LiveRun::all(places);
+            LiveRun::within(&folders(places)[0]).for_each(drop);
         }
         Ok(Self { listener, names })
     }
@@ -110,11 +110,14 @@ pub struct LiveRun {
 impl LiveRun {
     /// The caller's live runs; for root, also those that other users have made known.
     pub fn all(places: &Places) -> Vec<Self> {
-        let entries = folders(places).into_iter().flat_map(fs::read_dir).flatten().flatten();
-        let mut runs: Vec<_> = entries.filter_map(|entry| Self::at(&entry.path())).collect();
-        runs.sort_by(|one, other| (&one.id, one.owner).cmp(&(&other.id, other.owner)));
+        let mut runs: Vec<_> = folders(places).iter().flat_map(|folder| Self::within(folder)).collect();
+        runs.sort_by(|one, other| (one.owner, &one.id).cmp(&(other.owner, &other.id)));
         runs.dedup_by(|one, other| (&one.id, one.owner) == (&other.id, other.owner));
         runs
+    }
+
+    fn within(folder: &Path) -> impl Iterator<Item = Self> {
+        fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| Self::at(&entry.path()))
     }
 
     /// The one whose id starts like this.
@@ -145,15 +148,18 @@ impl LiveRun {
     /// Anyone can leave a link in the daemon's folder, so it counts only if it leads to its maker's own socket.
     fn connect(&self) -> io::Result<Channel> {
         let owned = self.socket.symlink_metadata()?.uid() == self.owner;
-        let channel =
-            owned.then(|| Channel::connect(&self.socket, ANSWER_PATIENCE)).ok_or(ErrorKind::NotFound)??;
+        let mut channel =
+            owned.then(|| Channel::connect(&self.socket, Duration::ZERO)).ok_or(ErrorKind::NotFound)??;
+        channel.extend(ANSWER_PATIENCE);
         if channel.peer()?.uid() == self.owner { Ok(channel) } else { Err(ErrorKind::NotFound.into()) }
     }
 
-    /// Gives many runs an order at once, so that none waits for another's turn.
+    /// Gives many runs an order at once, so that none waits for another user's.
     pub fn give_each(runs: &[Self], order: &Order) -> Vec<Answer> {
         std::thread::scope(|scope| {
-            let shares = runs.chunks(runs.len().div_ceil(AT_ONCE).max(1));
+            let shares = runs
+                .chunk_by(|one, other| one.owner == other.owner)
+                .flat_map(|own| own.chunks(own.len().div_ceil(AT_ONCE)));
             let ask = |share: &[Self]| share.iter().map(|run| run.give(order)).collect::<Vec<_>>();
             let threads: Vec<_> = shares.map(|share| scope.spawn(move || ask(share))).collect();
             threads

@@ -2,18 +2,19 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::time::{ClockId, clock_gettime};
 use varek_common::run::Ticket;
-use varek_daemon::Report;
-use varek_sys::bpf::{Gauge, Ring, hurry_this_thread};
+use varek_daemon::{Handles, Report};
+use varek_sys::bpf::{Bell, Map, SharedWords, hurry_this_thread};
 
 use crate::records::{Call, Decoder};
+use crate::ring::Ring;
 use crate::scribe::{Desk, Scribe};
 use crate::{Error, lock};
 
@@ -24,8 +25,10 @@ const THAW_AT: f64 = 0.125;
 const BATCH: usize = 256;
 
 pub struct Kernel {
-    reader: Mutex<(Ring, Decoder)>,
-    gauge: Gauge,
+    ring: Ring<SharedWords>,
+    bell: Bell,
+    /// Whoever holds it is the ring's one reader.
+    decoder: Mutex<Decoder>,
     /// The run's `cgroup.freeze`, locked for as long as the run is frozen.
     freezer: Mutex<File>,
     /// The ring's part of the next report. Apart from the scribe's, which a slow disk can hold up.
@@ -33,17 +36,21 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn new((freezer, ring): (File, OwnedFd), inherited: Vec<(i32, Vec<u8>)>) -> Result<Self, Error> {
-        let ring = Ring::new(ring).map_err(Error::during("map the run's ring"))?;
-        let gauge = ring.gauge();
-        let reader = Mutex::new((ring, Decoder::new(inherited)));
-        Ok(Self { reader, gauge, freezer: freezer.into(), pressure: Mutex::default() })
+    pub fn new(handles: Handles, inherited: Vec<(i32, Vec<u8>)>) -> Result<Self, Error> {
+        let memory = Map::new(handles.ring).and_then(|ring| SharedWords::new(&ring));
+        Ok(Self {
+            ring: Ring(memory.map_err(Error::during("map the run's ring"))?),
+            bell: Bell::new(handles.bell).map_err(Error::during("map the ring's bell"))?,
+            decoder: Decoder::new(inherited).into(),
+            freezer: handles.freezer.into(),
+            pressure: Mutex::default(),
+        })
     }
 
     /// Records every decision that the hooks had begun to write before this call.
     pub fn drain(&self, scribe: &Scribe) {
         let boot_ns = boot_ns();
-        read_all(&mut lock(&self.reader), scribe, |desk, call| desk.record_hook(&call, boot_ns));
+        self.read_all(&mut lock(&self.decoder), scribe, |desk, call| desk.record_hook(&call, boot_ns));
     }
 
     /// Has `switch` give the run another table, and calls `adopt` between the old one's records and the new one's.
@@ -55,9 +62,17 @@ impl Kernel {
         adopt: impl FnOnce(),
     ) -> Result<(), String> {
         self.while_frozen(|| {
-            let (mut reader, boot_ns, mut early) = (lock(&self.reader), boot_ns(), Vec::new());
-            let ticket = switch().map_err(|error| error.to_string())?;
-            read_all(&mut reader, scribe, |desk, call| {
+            let (mut decoder, boot_ns, mut early) = (lock(&self.decoder), boot_ns(), Vec::new());
+            let ticket = switch().map_err(|error| {
+                if !matches!(error, varek_daemon::Error::Refused(_)) {
+                    // The switch may have happened, and then the stream would name the wrong rules.
+                    scribe.write(|_| {
+                        Err::<(), _>(format!("the daemon did not say which policy is in force: {error}"))
+                    });
+                }
+                error.to_string()
+            })?;
+            self.read_all(&mut decoder, scribe, |desk, call| {
                 if call.ticket != ticket.0 {
                     return desk.record_hook(&call, boot_ns);
                 }
@@ -72,16 +87,46 @@ impl Kernel {
         })
     }
 
+    fn read_all(
+        &self,
+        decoder: &mut Decoder,
+        scribe: &Scribe,
+        mut take: impl FnMut(&mut Desk, Call) -> Result<(), String>,
+    ) {
+        let (_, end) = self.ring.positions();
+        while self.ring.positions().0 < end {
+            let mut taken = Ok(0);
+            scribe.write(|desk| {
+                let mut outcome = Ok(());
+                taken = self.ring.read(BATCH, |record| {
+                    let recorded = match decoder.decode(record) {
+                        Ok(Some(call)) => take(desk, call),
+                        other => other.map(drop).map_err(|error| error.to_string()),
+                    };
+                    if recorded.is_err() && outcome.is_ok() {
+                        outcome = recorded;
+                    }
+                });
+                taken.as_ref().map_err(ToString::to_string).and(outcome)
+            });
+            match taken {
+                // A hook was preempted while it wrote the next record.
+                Ok(0) => thread::sleep(Duration::from_micros(200)),
+                Ok(_) => {}
+                Err(_) => return,
+            }
+        }
+    }
+
     /// Starts the thread that wakes `reader` when the hooks ask, and freezes the run when that falls behind. It does
     /// nothing else, so that no write to a slow disk can make it late.
     pub fn govern(self: &Arc<Self>, reader: Thread) -> io::Result<()> {
-        let wakeups = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        wakeups.add(&self.gauge, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
         let kernel = self.clone();
         let life = move || {
             hurry_this_thread();
             loop {
-                let _ = wakeups.wait(&mut [EpollEvent::empty()], EpollTimeout::NONE);
+                let _ = poll(&mut [PollFd::new(kernel.bell.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+                kernel.bell.silence();
                 reader.unpark();
                 kernel.relieve(&reader);
             }
@@ -90,10 +135,10 @@ impl Kernel {
     }
 
     fn relieve(&self, reader: &Thread) {
-        let (fill, began) = (self.gauge.fill(), Instant::now());
+        let (fill, began) = (self.ring.fill(), Instant::now());
         if fill > FREEZE_AT {
             self.while_frozen(|| {
-                while self.gauge.fill() > THAW_AT {
+                while self.ring.fill() > THAW_AT {
                     reader.unpark();
                     thread::sleep(Duration::from_millis(1));
                 }
@@ -126,32 +171,4 @@ impl Kernel {
 fn boot_ns() -> u64 {
     let monotonic = clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Duration::ZERO, Duration::from);
     varek_evidence::now_ns().saturating_sub(monotonic.as_nanos() as u64)
-}
-
-fn read_all(
-    (ring, decoder): &mut (Ring, Decoder),
-    scribe: &Scribe,
-    mut take: impl FnMut(&mut Desk, Call) -> Result<(), String>,
-) {
-    let (_, end) = ring.positions();
-    while ring.positions().0 < end {
-        let mut taken = 0;
-        scribe.write(|desk| {
-            let mut outcome = Ok(());
-            taken = ring.read(BATCH, |record| {
-                let recorded = match decoder.decode(record) {
-                    Ok(Some(call)) => take(desk, call),
-                    other => other.map(drop).map_err(|error| error.to_string()),
-                };
-                if recorded.is_err() && outcome.is_ok() {
-                    outcome = recorded;
-                }
-            });
-            outcome
-        });
-        if taken == 0 {
-            // A hook was preempted while it wrote the next record.
-            thread::sleep(Duration::from_micros(200));
-        }
-    }
 }

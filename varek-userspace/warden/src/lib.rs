@@ -17,6 +17,7 @@ mod output;
 mod processes;
 mod records;
 mod request;
+mod ring;
 mod rules;
 mod run;
 mod scribe;

@@ -3,10 +3,12 @@
 use std::io::Write;
 use std::net::SocketAddr;
 
-use bytemuck::{bytes_of, try_from_bytes};
+use bytemuck::{bytes_of, cast_slice, try_from_bytes};
 use varek_common::Action;
 use varek_common::address::Endpoint;
 use varek_common::event::*;
+
+use crate::ring::Broken;
 
 /// Stands for the path of a pipe, a memfd, or an object outside the run's mounts.
 const NO_PATH: &[u8] = b"(no path)";
@@ -23,10 +25,6 @@ pub struct Call<'a> {
     pub ticket: u64,
 }
 
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("a hook wrote a record that this version cannot read")]
-pub struct Unreadable;
-
 #[derive(Default)]
 pub struct Decoder {
     /// By number, modulo the window: the number and its path.
@@ -41,14 +39,16 @@ impl Decoder {
         Self { inherited, ..Self::default() }
     }
 
-    /// `None` for a record that only names a place.
-    pub fn decode(&mut self, record: &[u8]) -> Result<Option<Call<'_>>, Unreadable> {
+    /// `None` for a record that is not a decision.
+    pub fn decode(&mut self, record: &[u64]) -> Result<Option<Call<'_>>, Broken> {
+        let record: &[u8] = cast_slice(record);
         match record.first() {
+            Some(&VOID) => Some(None),
             Some(&PLACE) => self.note_place(record).map(|()| None),
-            Some(&DECISION) => self.call(try_from_bytes(record).ok().ok_or(Unreadable)?).map(Some),
+            Some(&DECISION) => try_from_bytes(record).ok().and_then(|record| self.call(record)).map(Some),
             _ => None,
         }
-        .ok_or(Unreadable)
+        .ok_or(Broken::Unreadable)
     }
 
     fn note_place(&mut self, record: &[u8]) -> Option<()> {
@@ -116,22 +116,22 @@ fn place(places: &[(u32, Vec<u8>)], number: u32) -> Option<&[u8]> {
 
 #[cfg(test)]
 mod tests {
-    use bytemuck::{Zeroable, bytes_of_mut, cast_slice, cast_slice_mut};
+    use bytemuck::{Zeroable, bytes_of_mut, cast_slice_mut};
 
     use super::*;
 
-    fn announce(decoder: &mut Decoder, number: u32, base: u32, text: &str) -> Result<(), Unreadable> {
+    fn announce(decoder: &mut Decoder, number: u32, base: u32, text: &str) -> Result<(), Broken> {
         let head = PlaceRecord { kind: PLACE, len: text.len() as u16, number, base, ..Zeroable::zeroed() };
         let (bytes, mut aligned) = ([bytes_of(&head), text.as_bytes()].concat(), [0u64; 16]);
         cast_slice_mut(&mut aligned)[..bytes.len()].copy_from_slice(&bytes);
-        decoder.decode(cast_slice(&aligned)).map(|call| assert_eq!(call, None))
+        decoder.decode(&aligned).map(|call| assert_eq!(call, None))
     }
 
-    fn open(decoder: &mut Decoder, place: u32, name: &str) -> Result<String, Unreadable> {
+    fn open(decoder: &mut Decoder, place: u32, name: &str) -> Result<String, Broken> {
         let mut record =
             DecisionRecord { kind: DECISION, place, name_len: name.len() as u8, ..Zeroable::zeroed() };
         bytes_of_mut(&mut record.name)[..name.len()].copy_from_slice(name.as_bytes());
-        Ok(String::from_utf8(decoder.decode(bytes_of(&record))?.unwrap().object.into()).unwrap())
+        Ok(String::from_utf8(decoder.decode(cast_slice(bytes_of(&record)))?.unwrap().object.into()).unwrap())
     }
 
     #[test]
@@ -140,7 +140,7 @@ mod tests {
         announce(&mut decoder, 0, ROOT, "usr/").unwrap();
         announce(&mut decoder, 1, 0, "lib/gcc/").unwrap();
         assert_eq!(open(&mut decoder, 1, "cc1").unwrap(), "/usr/lib/gcc/cc1");
-        assert_eq!(open(&mut decoder, 2, "cc1"), Err(Unreadable));
+        assert_eq!(open(&mut decoder, 2, "cc1"), Err(Broken::Unreadable));
     }
 
     #[test]
@@ -150,7 +150,7 @@ mod tests {
             announce(&mut decoder, new, ROOT, "new/").unwrap();
             announce(&mut decoder, old, ROOT, "old/").unwrap();
             assert_eq!(open(&mut decoder, new, "a").unwrap(), "/new/a");
-            assert_eq!(open(&mut decoder, old, "a"), Err(Unreadable));
+            assert_eq!(open(&mut decoder, old, "a"), Err(Broken::Unreadable));
         }
     }
 }

@@ -125,7 +125,7 @@ fn assemble(
     daemon: Client,
 ) -> Result<(Paused, Arc<Live>, Mediator), Error> {
     let backend = opened.backend();
-    let Opened { cgroup, freezer_and_ring, mut limits, .. } = opened;
+    let Opened { cgroup, hooks, mut limits, .. } = opened;
     limits.tmp = limits.tmp.or_else(|| nix::sys::sysinfo::sysinfo().ok().map(|host| host.ram_total() / 4));
     // Only root may start a process in a cgroup that is not its own.
     let needs_adoption = cgroup.is_some() && !geteuid().is_root();
@@ -150,12 +150,12 @@ fn assemble(
     let paths = || held.iter().map(|held| (held.number, held.path.clone())).collect();
     let live = Arc::new(Live {
         scribe: Arc::new(Scribe::new(stream, rules.clone(), paused.killer())),
-        kernel: freezer_and_ring.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?,
+        kernel: hooks.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?,
         monitor: Monitor::new(limits, cgroup, &root, paused.init_pid()),
         sockets: Sockets::new(paused.init_pid(), inside, held.iter().map(|held| held.inode).collect())?,
         daemon,
     });
-    let hooks = live.kernel.as_ref().map(|_| Hooks::new(&live.daemon, &rules.placement)).transpose()?;
+    let errands = live.kernel.as_ref().map(|_| Hooks::new(&live.daemon, &rules.placement)).transpose()?;
     let mediator = Mediator::start(varek_mediator::Config {
         listener: paused.take_listener(),
         root,
@@ -168,7 +168,7 @@ fn assemble(
         settings: request.policy.settings.clone(),
         placement: rules.placement.clone(),
         recorder: live.scribe.clone(),
-        hooks: hooks.map(|hooks| Arc::new(hooks) as _),
+        hooks: errands.map(|hooks| Arc::new(hooks) as _),
     })?;
     Ok((paused, live, mediator))
 }

@@ -152,6 +152,7 @@ fn meaning(call: &Call) -> (Verdict, Reason) {
         Outcome::GainsRights => (Unsatisfied, Reason::RightsGained),
         Outcome::FolderRulesDiffer => (Unsatisfied, Reason::FolderRulesDiffer),
         Outcome::SymlinkRulesDiffer => (Unsatisfied, Reason::SymlinkRulesDiffer),
+        Outcome::HostDevice => (Unsatisfied, Reason::ProtectedObject),
         Outcome::Revoked => (Unsatisfied, Reason::Revoked),
     }
 }

@@ -1,31 +1,10 @@
-//! What the daemon needs to hand out maps, try its hooks and stay out of the way.
+//! What the daemon needs to try its hooks and stay out of the way.
 
 use std::fs::File;
-use std::io::{self, IoSliceMut, Write};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::io::{self, Write};
+use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
-
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, recvmsg};
-
-/// The most descriptors that one message can carry, so that none is ever installed unseen.
-const SCM_MAX_FD: usize = 253;
-
-/// Reads from a Unix socket, and takes ownership of the descriptors that come with the bytes.
-pub fn receive_with_descriptors(socket: BorrowedFd, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
-    let mut control = nix::cmsg_space!([RawFd; SCM_MAX_FD]);
-    let mut buffers = [IoSliceMut::new(buffer)];
-    let message =
-        recvmsg::<()>(socket.as_raw_fd(), &mut buffers, Some(&mut control), MsgFlags::MSG_CMSG_CLOEXEC)?;
-    let mut descriptors = Vec::new();
-    for control in message.cmsgs()? {
-        if let ControlMessageOwned::ScmRights(received) = control {
-            // SAFETY: the kernel has just installed these descriptors, so nothing else owns them.
-            descriptors.extend(received.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
-        }
-    }
-    Ok((message.bytes, descriptors))
-}
 
 /// Spawns a command that first joins the cgroup whose `cgroup.procs` is given.
 pub fn launch_in_cgroup(mut command: Command, procs: File) -> io::Result<Child> {

@@ -14,6 +14,7 @@ const MAP_UPDATE_ELEM: u32 = 2;
 const MAP_DELETE_ELEM: u32 = 3;
 const OBJ_PIN: u32 = 6;
 const OBJ_GET: u32 = 7;
+const MAP_GET_FD_BY_ID: u32 = 14;
 const OBJ_GET_INFO_BY_FD: u32 = 15;
 const MAP_FREEZE: u32 = 22;
 
@@ -27,6 +28,10 @@ pub enum MapKind<'a> {
     Array {
         value_size: usize,
         entries: usize,
+    },
+    /// One value, which can be mapped into memory.
+    Shared {
+        bytes: usize,
     },
     /// An array that programs cannot write, and that fits a map of maps whatever its length.
     ReadOnlyArray {
@@ -42,6 +47,7 @@ pub enum MapKind<'a> {
 /// Per-CPU maps, whose values are larger than they say, are refused.
 pub struct Map {
     fd: OwnedFd,
+    id: u32,
     key_size: usize,
     value_size: usize,
     entries: usize,
@@ -62,12 +68,14 @@ impl Map {
         const ARRAY: usize = 2;
         const ARRAY_OF_MAPS: usize = 12;
         const RINGBUF: usize = 27;
+        const MMAPABLE: usize = 1 << 10;
         const RDONLY_PROG_INNER_MAP: usize = 1 << 7 | 1 << 12;
         let attributes = match kind {
             MapKind::Array { value_size, entries } => [ARRAY, 4, value_size, entries, 0, 0],
             MapKind::ReadOnlyArray { value_size, entries } => {
                 [ARRAY, 4, value_size, entries, RDONLY_PROG_INNER_MAP, 0]
             }
+            MapKind::Shared { bytes } => [ARRAY, 4, bytes, 1, MMAPABLE, 0],
             MapKind::Ring { bytes } => [RINGBUF, 0, 0, bytes, 0, 0],
             MapKind::OfMaps { like, entries } => {
                 [ARRAY_OF_MAPS, 4, 4, entries, 0, like.fd.as_raw_fd() as usize]
@@ -103,16 +111,28 @@ impl Map {
         let mut request = Request { fd: fd.as_raw_fd(), len: size_of_val(&info) as u32, info: &raw mut info };
         // SAFETY: `info` has the length given, and outlives the call.
         unsafe { bpf(OBJ_GET_INFO_BY_FD, &mut request) }?;
-        let [kind, _id, key_size, value_size, entries] = info;
+        let [kind, id, key_size, value_size, entries] = info;
         if PER_CPU.contains(&kind) {
             return Err(io::ErrorKind::Unsupported.into());
         }
         Ok(Self {
             fd,
+            id,
             key_size: key_size as usize,
             value_size: value_size as usize,
             entries: entries as usize,
         })
+    }
+
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    /// Whether anything still holds the map with this id.
+    pub fn exists(id: u32) -> bool {
+        // SAFETY: the attributes hold no address, and the result is a new descriptor that nothing else owns.
+        let opened = unsafe { bpf(MAP_GET_FD_BY_ID, &mut [id, 0, 0]).map(|fd| OwnedFd::from_raw_fd(fd)) };
+        !opened.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
     }
 
     pub fn entries(&self) -> usize {
