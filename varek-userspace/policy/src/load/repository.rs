@@ -62,7 +62,10 @@ impl Repository {
         for top in self.checkouts(site) {
             lines.add("allow path", top, "/", "lookup");
         }
-        for pointer in &self.pointers {
+        // A folder needs no rule: its config keeps it from being emptied, and the rules beneath it from being moved.
+        for pointer in
+            self.pointers.iter().filter(|path| !path.symlink_metadata().is_ok_and(|kind| kind.is_dir()))
+        {
             lines.add("deny path exact", pointer, "", RUNS_IT);
         }
         // A pointer that grants nothing may still lead git into the workspace.
@@ -72,13 +75,18 @@ impl Repository {
         let is_apart =
             |folder: &PathBuf| !self.common.as_ref().is_some_and(|common| folder.starts_with(common));
         for folder in unused.filter(is_apart).chain(self.common.clone()) {
+            // A folder that only a pointer vouches for gets denies alone.
+            if folder.starts_with(&site.workspace) || self.common.as_ref() == Some(&folder) {
+                for samples in ["/hooks/*.sample", "/modules/**/hooks/*.sample"] {
+                    lines.add("allow path glob", &folder, samples, "");
+                }
+            }
             self.guard(&folder, &mut lines);
         }
         lines
     }
 
     fn guard(&self, git: &Path, lines: &mut Lines) {
-        lines.add("allow path glob", git, "/modules/**/hooks/*.sample", "");
         for name in ["/config", "/config.worktree", "/commondir", "/worktrees/*/config.worktree"] {
             lines.add("deny path glob", git, name, RUNS_IT);
         }
@@ -187,15 +195,14 @@ pub(crate) fn user_settings(site: &Site) -> Lines {
             let path = value
                 .strip_prefix("~")
                 .map_or_else(|_| config.with_file_name(&value), |rest| site.home.join(rest));
+            let is_fixed = value.has_root() || value.starts_with("~");
             match key.as_str() {
                 "include.path" | "includeif.path" => configs.push(path),
                 "core.excludesfile" | "core.attributesfile" | "commit.template" => {
                     lines.add("allow path exact", &path, "", "readonly");
                 }
-                "core.hookspath" if value.has_root() || value.starts_with("~") => {
-                    if path.is_dir() && !site.home.starts_with(resolve(&path)) {
-                        lines.add_launchable(&path);
-                    }
+                "core.hookspath" if is_fixed && path.is_dir() && !site.home.starts_with(resolve(&path)) => {
+                    lines.add_launchable(&path);
                 }
                 _ => {}
             }
