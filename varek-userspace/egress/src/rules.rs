@@ -168,10 +168,7 @@ fn refusal(question: &Question, by: Option<(Role, &Rule)>) -> Refusal {
 }
 
 pub fn cite(rule: &Rule) -> String {
-    let origin = &rule.origin;
-    let because = origin.because.as_ref().filter(|because| !origin.text.contains(*because));
-    let because = because.map(|because| format!(", because {because}")).unwrap_or_default();
-    format!("`{}` ({}:{}){because}", origin.text, origin.file, origin.line)
+    format!("the rule `{}`", varek_policy::cite(&rule.origin))
 }
 
 /// The lowest and highest port of a `name:port` pattern, unless it takes any.

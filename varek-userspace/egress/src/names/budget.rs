@@ -71,9 +71,9 @@ fn the_rate_recovers_after_a_minute_and_the_names_do_not() {
         budgets.charge(&[&rule], name, true, start + MINUTE * minutes).map_err(|refusal| refusal.detail)
     };
     assert_eq!(charge("a.w.test", 0), Ok(true));
-    assert_eq!(charge("a.w.test", 0), Err("`` (:0) allows 1 lookups in a minute".into()));
-    assert_eq!(charge("b.w.test", 0), Err("`` (:0) allows 1 lookups in a minute".into()));
+    assert_eq!(charge("a.w.test", 0), Err("the rule `: ` allows 1 lookups in a minute".into()));
+    assert_eq!(charge("b.w.test", 0), Err("the rule `: ` allows 1 lookups in a minute".into()));
     assert_eq!(charge("c.w.test", 1), Ok(true));
-    assert_eq!(charge("b.w.test", 2), Err("`` (:0) allows 2 names in a run".into()));
+    assert_eq!(charge("b.w.test", 2), Err("the rule `: ` allows 2 names in a run".into()));
     assert_eq!(charge("a.w.test", 2), Ok(false));
 }

@@ -27,11 +27,14 @@ const STAND_IN: &[u8] = b"GET / HTTP/1.1\r\n\r\n";
 pub const LINGER: Duration = Duration::from_secs(2);
 const CRLF: u64 = 2;
 
+/// A head, and the bytes that its body has claimed so far.
+type Screened = (Head, Arc<AtomicU64>);
+
 /// What the screen has found, for the session to take.
 #[derive(Default)]
 pub struct Findings {
-    /// One for each request that hyper will deliver, with the bytes that its body has claimed so far.
-    pub heads: Mutex<VecDeque<Result<(Head, Arc<AtomicU64>), Refusal>>>,
+    /// One for each request that hyper will deliver.
+    pub heads: Mutex<VecDeque<Result<Screened, Refusal>>>,
     /// Why a body was cut short.
     pub fault: Mutex<Option<Refusal>>,
     /// From now on the bytes are not HTTP.

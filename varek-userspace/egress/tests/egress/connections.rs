@@ -38,7 +38,7 @@ fn every_plain_request_must_name_the_host_that_was_decided() {
     let reply = ask(&format!("Host: evil.test:{port}\r\n"));
     assert_eq!(reply.status(), 403);
     assert!(
-        reply.text().contains("deny host evil.test") && reply.text().contains("policy:4"),
+        reply.text().contains("it is evil") && reply.text().contains("policy:4: deny host evil.test"),
         "{}",
         reply.text()
     );

@@ -34,7 +34,10 @@ fn each_request_of_a_connection_is_decided() {
     }
     assert_eq!(server.connections(), 1);
     let reply = client.get("/v1/admin?x").unwrap();
-    assert!(reply.status() == 403 && reply.text().contains("`deny request * https://api.test"), "{reply:?}");
+    assert!(
+        reply.status() == 403 && reply.text().contains("policy:4: deny request * https://api.test"),
+        "{reply:?}"
+    );
     assert!(client.is_closed());
     run.refused("policy_match");
     for start in ["POST /v1/a", "GET /v1/a?x=1", "GET /v1/a/b"] {

@@ -70,7 +70,10 @@ pub struct Args {
 
 #[expect(deprecated, reason = "VAREK's proxy uses ring too")]
 pub fn provider() -> Arc<CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
+    use rustls::crypto::ring::{default_provider, kx_group};
+    // The default prefers P-384, which costs several times the rest of a handshake.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    CryptoProvider { kx_groups, ..default_provider() }.into()
 }
 
 pub fn main(args: &Args) -> Result<()> {
