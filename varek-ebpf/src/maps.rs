@@ -4,14 +4,10 @@ use aya_ebpf::bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, InodeStorage, LruHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use varek_common::kernel::{Field, Offsets, SHIFTING_HOOKS};
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
+use varek_common::ring::Memory;
 use varek_common::run::{
     Estate, Grant, GrantKey, Host, LinkMark, RUN_SLOTS, Run, SUBJECT_ENTRIES, Subject, TABLE_SLOTS,
 };
-=======
-use varek_common::ring::Memory;
-use varek_common::run::{Estate, Grant, GrantKey, Host, LinkMark, RUN_SLOTS, Run, TABLE_SLOTS};
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
 use varek_common::table::CHUNK_CELLS;
 
 use crate::cache::{CACHE_ENTRIES, Entry, Watch};

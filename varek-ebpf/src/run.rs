@@ -11,11 +11,8 @@ use crate::cache::Place;
 use crate::machine::{Word, word};
 use crate::maps::{RUNS, runs_cgroup};
 use crate::object::Object;
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
-use crate::subjects::{self, subject_ticket};
-=======
 use crate::ring::Room;
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
+use crate::subjects::{self, subject_ticket};
 
 /// A hook's answer: 0, or a negated errno.
 pub type Answer = i32;

@@ -211,10 +211,12 @@ impl Cgroup {
         self.open(file)?.write_all(text.as_bytes()).doing(format_args!("write `{text}` to the run's {file}"))
     }
 
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
     /// Moves a warden's agent in, which must be the warden's grandchild.
-    pub(crate) fn adopt(&self, agent: i32, warden: i32) -> Result<(), Error> {
-        let is_agent = |process: &Process| Process::of(process.parent).is_some_and(|it| it.parent == warden);
+    pub(crate) fn adopt(&self, agent: i32, warden: i32, owner: u32) -> Result<(), Error> {
+        let is_agent = |process: &Process| {
+            Credentials::of(agent).is_some_and(|it| it.are_only_ever(owner))
+                && Process::of(process.parent).is_some_and(|it| it.parent == warden)
+        };
         self.take_in(agent, "this run's agent", is_agent)
     }
 
@@ -230,19 +232,6 @@ impl Cgroup {
         let (start, before) = (start_of().ok_or_else(refusal)?, cgroup_of(pid));
         self.write("cgroup.procs", &pid.to_string())?;
         if start_of() == Some(start) {
-=======
-    /// Moves a warden's agent in. It must be the warden's grandchild, before and after: its number could be reused.
-    pub(crate) fn adopt(&self, agent: i32, warden: i32, owner: u32) -> Result<(), Error> {
-        let is_agent = || {
-            Credentials::of(agent).filter(|it| it.are_only_ever(owner))?;
-            let process = Process::of(agent)?;
-            (Process::of(process.parent)?.parent == warden).then_some(process.start)
-        };
-        let refusal = || Error::Refused(format!("process {agent} is not this run's agent"));
-        let (start, before) = (is_agent().ok_or_else(refusal)?, cgroup_of(agent));
-        self.write("cgroup.procs", &agent.to_string())?;
-        if is_agent() == Some(start) {
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
             return Ok(());
         }
         if let Some(before) = before {
@@ -268,7 +257,6 @@ impl Cgroup {
                 outcome => return outcome.doing(format_args!("remove {}", self.path.display())),
             }
             self.write("cgroup.kill", "1")?;
-            crate::nested::remove_empty(self);
             std::thread::sleep(pause);
             waited += pause;
             pause = (2 * pause).min(Duration::from_millis(500));
@@ -276,9 +264,6 @@ impl Cgroup {
     }
 }
 
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
-pub(crate) fn cgroup_of(pid: i32) -> Option<PathBuf> {
-=======
 /// A cgroup goes with its control files, but not with its children.
 fn remove_tree(cgroup: &Path) -> io::Result<()> {
     fs::remove_dir(cgroup).or_else(|_| {
@@ -291,8 +276,7 @@ fn remove_tree(cgroup: &Path) -> io::Result<()> {
     })
 }
 
-fn cgroup_of(pid: i32) -> Option<PathBuf> {
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
+pub(crate) fn cgroup_of(pid: i32) -> Option<PathBuf> {
     let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
     Some(tree()?.join(memberships.lines().find_map(|line| line.strip_prefix("0::/"))?))
 }

@@ -56,17 +56,11 @@ impl Kernel {
         }
         let taken: HashSet<u32> = tickets.iter().map(|ticket| ticket.run_slot()).collect();
         slots.close_all_but(|slot| taken.contains(&slot));
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
         let (subjects, nested) =
             Subjects::recover(programs.map("SUBJECTS")?, survivors.iter().map(|run| &run.0))?;
         let tables = Tables::new(tables, tickets.iter().chain(&nested).map(|ticket| ticket.table_slot()))?;
-        let berths = Berths::new(rings, estates, tickets.iter().map(|ticket| ticket.berth()).collect())?;
-        Ok((Self { programs, slots, tables, subjects, cgroups, berths, taken: taken.into() }, survivors))
-=======
-        let tables = Tables::new(tables, tickets.iter().map(|ticket| ticket.table_slot()))?;
         let berths = Berths::new(shelves, tickets.iter().map(|ticket| ticket.berth()).collect())?;
-        Ok((Self { programs, slots, tables, cgroups, berths, taken: taken.into() }, survivors))
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
+        Ok((Self { programs, slots, tables, subjects, cgroups, berths, taken: taken.into() }, survivors))
     }
 
     /// Makes a run's cgroup, confined by a table that the caller has acquired and now gives up. Returns its berth too.
@@ -97,14 +91,10 @@ impl Kernel {
     /// Slow: it waits for the run's processes to die, and for RCU.
     pub fn evict(&self, cgroup: &Cgroup) -> Result<(), Error> {
         let ticket = self.slots.close(cgroup.id());
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
         let nested = self.last_subjects(cgroup);
-        cgroup.destroy()?;
-        self.forget(&nested)?;
-=======
         // A process that will not die is refused everything from here on, so it needs neither ring nor table.
         let destroyed = cgroup.destroy();
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
+        self.forget(&nested)?;
         if let Some(ticket) = ticket {
             self.berths.release(ticket.berth()).and(self.tables.release(ticket.table_slot()))?;
         }

@@ -23,11 +23,7 @@ mod subjects;
 mod tables;
 
 pub use btf::{Offset, offsets};
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
-pub use client::{Client, Lease, Nest, Opened, TableSource, start_notice};
-=======
-pub use client::{Client, Handles, Lease, Opened, TableSource, start_notice};
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
+pub use client::{Client, Handles, Lease, Nest, Opened, TableSource, start_notice};
 pub use error::Error;
 pub use home::{Home, LIVE_FOLDER};
 pub use metrics::{LATENCY_BOUNDS_US, Report, VerdictCount};

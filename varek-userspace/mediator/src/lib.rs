@@ -147,9 +147,6 @@ fn shared_state(config: Config) -> Result<Run, Error> {
         let cause = io::Error::other("VAREK cannot run inside a chroot");
         return Err(Error::during("name the run's files")(cause));
     }
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
-    let network = Network::new(config.sock_diag, config.settings.network, config.egress)
-=======
     if config.hooks.is_none() {
         let workspace = agent.open("cwd", OFlag::O_PATH).and_then(|folder| view.kernel_text(folder.as_fd()));
         let workspace = workspace.map_err(Error::during("name the workspace"))?;
@@ -157,8 +154,7 @@ fn shared_state(config: Config) -> Result<Run, Error> {
             return Err(Error::IgnoresCase(OsString::from_vec(folder).into()));
         }
     }
-    let network = Network::new(config.sock_diag, config.settings.network)
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
+    let network = Network::new(config.sock_diag, config.settings.network, config.egress)
         .map_err(Error::during("identify the run's network"))?;
     let subjects = config.subagents.map(|it| Subjects::new(it, config.settings.subagents.clone(), agent));
     Ok(Run {

@@ -248,18 +248,13 @@ impl Request<'_> {
 
     fn lead(&self, folder: BorrowedFd, name: &[u8], link: BorrowedFd, status: &Status) -> Result<Lead> {
         let view = &self.run.view;
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
-        if view.mounts.is_proc(status.mount) && within_process(&view.kernel_text(link)?)?.is_some() {
-            self.ensure_visible(link, status)?;
-            return openat(folder, name, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).map(Lead::Jump);
-=======
         if view.mounts.is_proc(status.mount) {
             let path = view.kernel_text(link)?;
             view.ensure_visible(&path)?;
             if within_process(&path)?.is_some() {
+                self.ensure_visible(link, status)?;
                 return openat(folder, name, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).map(Lead::Jump);
             }
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
         }
         self.link_text(link, status).map(Lead::Text)
     }

@@ -136,11 +136,7 @@ fn assemble(
     egress: Option<Started>,
 ) -> Result<(Paused, Arc<Live>, Mediator), Error> {
     let backend = opened.backend();
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
-    let Opened { cgroup, freezer_and_ring, mut limits, ticket } = opened;
-=======
-    let Opened { cgroup, hooks, mut limits, .. } = opened;
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
+    let Opened { cgroup, hooks, mut limits, ticket } = opened;
     limits.tmp = limits.tmp.or_else(|| nix::sys::sysinfo::sysinfo().ok().map(|host| host.ram_total() / 4));
     // Only root may start a process in a cgroup that is not its own.
     let needs_adoption = cgroup.is_some() && !geteuid().is_root();
@@ -166,14 +162,9 @@ fn assemble(
     let paths = || held.iter().map(|held| (held.number, held.path.clone())).collect();
     let scribe = Arc::new(Scribe::new(stream, rules.clone(), paused.killer()));
     let live = Arc::new(Live {
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
         egress: egress.map(|egress| egress.link(&mut paused, &request.policy, &scribe)).transpose()?,
         scribe,
-        kernel: freezer_and_ring.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?,
-=======
-        scribe: Arc::new(Scribe::new(stream, rules.clone(), paused.killer())),
         kernel: hooks.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?,
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
         monitor: Monitor::new(limits, cgroup, &root, paused.init_pid()),
         sockets: Sockets::new(paused.init_pid(), inside, held.iter().map(|held| held.inode).collect())?,
         daemon,
@@ -191,13 +182,9 @@ fn assemble(
         settings: request.policy.settings.clone(),
         placement: rules.placement.clone(),
         recorder: live.scribe.clone(),
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
         egress: live.egress.clone().map(|egress| egress as _),
-        hooks: hooks.map(|hooks| Arc::new(hooks) as _),
-        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }.for_mediator(),
-=======
         hooks: errands.map(|hooks| Arc::new(hooks) as _),
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
+        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }.for_mediator(),
     })?;
     Ok((paused, live, mediator))
 }

@@ -101,7 +101,6 @@ impl Example {
             Widening::Call(Probe::Unix { path }) => plain("connect", [b"unix:", &path[..]].concat()),
             Widening::Call(Probe::Connect(address)) => plain("connect", address.to_string().into()),
             Widening::Call(Probe::Listen(address)) => plain("listen", address.to_string().into()),
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
             Widening::Call(probe @ Probe::Host { .. }) => plain("connect", probe.object().into()),
             Widening::Call(Probe::Request(object)) => plain("request", object.into()),
             Widening::Call(Probe::Mcp(object)) => {
@@ -109,9 +108,7 @@ impl Example {
                 let call = plain("mcp", parts.next().unwrap_or_default());
                 Self { arguments: parts.collect(), ..call }
             }
-=======
             Widening::Name(name) => Self { remark: " (once names take effect)", ..plain("connect", name) },
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
             Widening::FirstLaunch { path, argv } => {
                 Self { remark: " (as a run's first command)", ..launch(path, argv) }
             }

@@ -239,9 +239,6 @@ impl<'a> Auditor<'a> {
                 self.revoked_ns.get_or_insert(event.time_ns());
                 self.note(format!("the run was revoked at {}", when()));
             }
-<<<<<<< f1f743597eaca613f978b794a1a5d9ab2a909640
-            "records_lost" | "limit_hit" | "anchor_error" | "egress_lost" => {
-=======
             "ring_full" => {
                 let refused =
                     event.number("refused").map_or("an unknown number of".into(), |it| it.to_string());
@@ -249,8 +246,7 @@ impl<'a> Auditor<'a> {
                     "{refused} more calls were refused, unrecorded, because the ring was full"
                 ));
             }
-            "limit_hit" | "anchor_error" => {
->>>>>>> ff30ca720b9e602c0fb676b5a232a10a15184d12
+            "limit_hit" | "anchor_error" | "egress_lost" => {
                 self.note(format!("{} at {}: see {}", event.name, when(), entry.place));
             }
             _ => {}
