@@ -73,21 +73,8 @@ fn a_fault_names_its_line_and_cause() {
             .to_string()
             .starts_with("p:1: this file is saved as UTF-16")
     );
-    let unsupported = [
-        "ask path /a",
-        "proxy on",
-        "allow request GET https://a.com/",
-        "allow mcp https://a.com/ x",
-        "mcp server a exec /a",
-        "credential a from file:/a",
-        "trust spiffe a bundle /a",
-        "allow path /a for=b",
-        "allow exec /a subagent=b",
-        "allow exec /a argv x for=b",
-        "require plan",
-        "require on-behalf-of",
-        "require warden 1.36",
-    ];
+    let unsupported =
+        ["ask path /a", "trust spiffe a bundle /a", "require on-behalf-of", "require warden 1.36"];
     let faults = [
         ("alow path /a", "did you mean `allow`"),
         ("allow path gob /a", "did you mean `glob`"),

@@ -5,6 +5,7 @@ mod drafts;
 mod language;
 mod layers;
 mod properties;
+mod traffic;
 mod upstream;
 
 use std::fs;
