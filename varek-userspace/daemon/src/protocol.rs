@@ -4,18 +4,15 @@
 //! concerns the run whose warden is the connecting process, so nobody can name another's run.
 
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut, Read, Write};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::io::{self, IoSlice, Read, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::sys::socket::{ControlMessage, MsgFlags, UnixCredentials, getsockopt, sendmsg};
-use rustix::net::{
-    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SocketFlags, SocketType,
-};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use varek_policy::Limits;
@@ -191,23 +188,8 @@ impl Channel {
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Vec<OwnedFd>)> {
         let mut len = [0; 4];
         self.stream.set_read_timeout(Some(self.remaining()?))?;
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let first = retry(|| {
-            Ok(net::recvmsg(
-                &self.stream,
-                &mut [IoSliceMut::new(&mut len)],
-                &mut control,
-                RecvFlags::CMSG_CLOEXEC,
-            )?)
-        });
-        let received = first.map_err(name_timeout)?.bytes;
-        let mut descriptors = Vec::new();
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = message {
-                descriptors.extend(rights);
-            }
-        }
+        let first = retry(|| varek_sys::descriptors::receive(self.stream.as_fd(), &mut len, MAX_DESCRIPTORS));
+        let (received, descriptors) = first.map_err(name_timeout)?;
         self.read_exact(&mut len[received..])?;
         let len = u32::from_le_bytes(len) as usize;
         if len > MAX_MESSAGE {

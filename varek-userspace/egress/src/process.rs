@@ -166,7 +166,7 @@ fn listen(mut socket: BufReader<UnixStream>) -> io::Result<mpsc::UnboundedReceiv
 
 fn serve(shared: &Arc<Shared>, stub: bool, proxies: usize) -> Result<(), Failure> {
     let (_, mut sockets) =
-        varek_sys::bpf::receive_with_descriptors(shared.reporter.socket.as_fd(), &mut [0])?;
+        varek_sys::descriptors::receive(shared.reporter.socket.as_fd(), &mut [0], 1 + proxies)?;
     if sockets.len() != usize::from(stub) + proxies {
         return Err("the run's sockets did not arrive".into());
     }

@@ -306,7 +306,7 @@ impl<'a> Request<'a> {
     }
 
     fn refusal(&self, claim: &Claim<'a>, verdict: Verdict, rule: Option<RuleId>) -> Box<Refusal<'a>> {
-        if claim.condition.is_none() && self.policy.solver.is_outside_plan(&claim.question) {
+        if !claim.is_condition && self.policy.solver.is_outside_plan(&claim.question) {
             return Refusal::outright(claim, Reason::OutsidePlan);
         }
         let layer = rule.and_then(|rule| self.policy.solver.layers().0.get(rule.layer as usize));

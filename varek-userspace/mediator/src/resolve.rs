@@ -132,7 +132,7 @@ impl Request<'_> {
     }
 
     fn visible(&self, object: Object) -> Result<Object> {
-        self.ensure_visible(object.fd.as_fd(), &object.status).map(|()| object)
+        self.ensure_own_party(object.fd.as_fd(), &object.status).map(|()| object)
     }
 
     /// The entry, and the path as the caller gave it.
@@ -252,7 +252,7 @@ impl Request<'_> {
             let path = view.kernel_text(link)?;
             view.ensure_visible(&path)?;
             if within_process(&path)?.is_some() {
-                self.ensure_visible(link, status)?;
+                self.ensure_own_party(link, status)?;
                 return openat(folder, name, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).map(Lead::Jump);
             }
         }

@@ -1,6 +1,7 @@
 //! Typed wrappers for the system calls that nix and aya lack. No other userspace crate holds `unsafe`.
 
 pub mod bpf;
+pub mod descriptors;
 pub mod mediate;
 #[cfg(feature = "probe")]
 pub mod probe;

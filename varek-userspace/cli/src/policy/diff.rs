@@ -108,7 +108,6 @@ impl Example {
                 let call = plain("mcp", parts.next().unwrap_or_default());
                 Self { arguments: parts.collect(), ..call }
             }
-            Widening::Name(name) => Self { remark: " (once names take effect)", ..plain("connect", name) },
             Widening::FirstLaunch { path, argv } => {
                 Self { remark: " (as a run's first command)", ..launch(path, argv) }
             }
