@@ -77,7 +77,8 @@ fn java() {
     let build = |world: &World| {
         world.site.write("Fetch.java", SOURCE);
         let script = "javac Fetch.java
-                      keytool -importcert -noprompt -file $SITE/world/ca.crt -keystore store -storetype JKS -storepass changeit";
+                      keytool -importcert -noprompt -file $SITE/world/ca.crt \
+                          -keystore store -storetype JKS -storepass changeit";
         must_succeed(&mut world.site.command(&["sh", "-ec", script]));
     };
     if can_run("/usr/bin/javac") {

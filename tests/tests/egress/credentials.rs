@@ -1,9 +1,9 @@
 //! Secrets that reach their server, and that the agent never holds.
 
-use varek_tests::{Site, on_each_backend};
+use varek_tests::Site;
 
-use super::CURL;
 use super::world::World;
+use super::{CURL, INSPECT, on_the_host};
 
 pub const SECRET: &str = "s3cr3t-0f-the-t3st";
 
@@ -28,7 +28,7 @@ fn a_credential_reaches_its_server_and_nowhere_else() {
         get -H "Authorization: Bearer ${VAREK_CRED_API}" --location-trusted https://allowed.example.com/elsewhere
         refused -H "Authorization: Bearer guessed" https://allowed.example.com/private
     "#;
-    on_each_backend(|site| {
+    on_the_host(|site| {
         for store in ["file:$SITE/outside/token", "env:API_KEY"] {
             let world = World::new(site);
             // However wide the policy, the file stays shut.
@@ -64,7 +64,7 @@ fn a_credential_reaches_its_server_and_nowhere_else() {
 
 #[test]
 fn a_profile_holds_back_the_users_api_key_under_the_baseline() {
-    on_each_backend(|site| {
+    on_the_host(|site| {
         let world = World::new(site);
         let run = world.enter(site.run_baseline()).options(&["--profile", "claude"]);
         let script = r#"env; get -H "x-api-key: $ANTHROPIC_API_KEY" https://api.anthropic.com/hello"#;
@@ -78,31 +78,33 @@ fn a_profile_holds_back_the_users_api_key_under_the_baseline() {
 
 #[test]
 fn a_credential_comes_from_the_vault_that_secrets_conf_names() {
-    let site = varek_tests::any_site();
-    let world = World::new(&site);
-    let reply = serde_json::json!({ "lease_id": "", "renewable": false, "data": { "key": SECRET } });
-    site.write("$SITE/world/www/v1/secret/app", reply.to_string());
-    let settings = "vault_addr = https://other.example.com\nvault_ca = ca.crt\nvault_token_file = token";
-    site.write("$SITE/world/secrets.conf", settings);
-    let run = |token: &str, more: &str| {
-        site.write("$SITE/world/token", token);
-        let run = world.run(&format!("{}\n{more}", rules(&site, "vault:secret/app#key")));
-        let script = r#"get -H "Authorization: Bearer ${VAREK_CRED_API}" https://allowed.example.com/hello"#;
-        run.options(&["--secrets-conf", "$SITE/world/secrets.conf"]).shell(&format!("{CURL}{script}"))
-    };
-    run("stale-token", "").exited(125).said("403");
-    run("vault-token", "allow path $SITE/world/ readonly").exited(125).said("holds a secret");
-    world.never_saw(&[SECRET]);
-    world.audited(run("vault-token", "")).said("greetings");
-    assert!(world.log("web.log").contains(SECRET));
+    on_the_host(|site| {
+        let world = World::new(site);
+        let reply = serde_json::json!({ "lease_id": "", "renewable": false, "data": { "key": SECRET } });
+        site.write("$SITE/world/www/v1/secret/app", reply.to_string());
+        let settings = "vault_addr = https://other.example.com\nvault_ca = ca.crt\nvault_token_file = token";
+        site.write("$SITE/world/secrets.conf", settings);
+        let run = |token: &str, more: &str| {
+            site.write("$SITE/world/token", token);
+            let run = world.run(&format!("{}\n{more}", rules(site, "vault:secret/app#key")));
+            let script =
+                r#"get -H "Authorization: Bearer ${VAREK_CRED_API}" https://allowed.example.com/hello"#;
+            run.options(&["--secrets-conf", "$SITE/world/secrets.conf"]).shell(&format!("{CURL}{script}"))
+        };
+        run("stale-token", "").exited(125).said("403");
+        run("vault-token", "allow path $SITE/world/ readonly").exited(125).said("holds a secret");
+        world.never_saw(&[SECRET]);
+        world.audited(run("vault-token", "")).said("greetings");
+        assert!(world.log("web.log").contains(SECRET));
+    });
 }
 
 #[test]
 fn a_trust_bundle_that_the_agent_could_write_refuses_the_start() {
-    let site = varek_tests::any_site();
-    let world = World::new(&site);
-    let run =
-        |clause| world.run(&format!("{}\nallow path $SITE/world/ {clause}", super::INSPECT)).shell("true");
-    run("").exited(125).said("could write").said("ca.crt");
-    run("readonly").exited(0);
+    on_the_host(|site| {
+        let world = World::new(site);
+        let run = |clause| world.run(&format!("{}\nallow path $SITE/world/ {clause}", INSPECT)).shell("true");
+        run("").exited(125).said("could write").said("ca.crt");
+        run("readonly").exited(0);
+    });
 }

@@ -9,7 +9,7 @@ use varek_tests::{Finished, Launch, SYSTEM_RULES, Stream, WORKSPACE_RULES, on_ea
 
 use super::credentials::{SECRET, rules};
 use super::world::World;
-use super::{CURL, INSPECT, NAMES};
+use super::{CURL, INSPECT, NAMES, on_the_host};
 
 const ERRORS: &str = "$SITE/errors";
 
@@ -74,6 +74,7 @@ fn revoking_closes_proxied_connections() {
         let live = Live::start(&world, &rules(site, "file:$SITE/outside/token"), script);
         wait_until("the request has arrived", || world.log("web.log").contains(SECRET));
         site.varek(&["revoke", &live.id()]).exited(0);
+        site.varek(&["revoke", &live.id()]).exited(0);
         assert_eq!(live.finish().event("revocation_proxy").0["connections"], 1);
     });
 }
@@ -108,7 +109,7 @@ fn a_reload_changes_names_and_requests_or_says_why_it_cannot() {
 
 #[test]
 fn without_the_egress_process_only_numeric_rules_reach_out() {
-    on_each_backend(|site| {
+    on_the_host(|site| {
         let world = World::new(site);
         let rules = "proxy on\nproxy ports 443\nallow host allowed.example.com\nallow host 192.0.2.11:80";
         let script = "get -k https://allowed.example.com/hello http://192.0.2.10/hello; pause
@@ -126,7 +127,7 @@ fn without_the_egress_process_only_numeric_rules_reach_out() {
 
 #[test]
 fn the_egress_process_has_no_privileges_and_dies_with_its_warden() {
-    on_each_backend(|site| {
+    on_the_host(|site| {
         let world = World::new(site);
         let mut live = Live::start(&world, INSPECT, "pause");
         let file = format!("/proc/{}/status", live.egress().unwrap());

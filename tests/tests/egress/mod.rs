@@ -6,6 +6,13 @@ mod live;
 mod names;
 pub mod world;
 
+use varek_tests::{Site, in_vm, on_each_backend, skip};
+
+/// For a test that costs much when emulated, and whose use of the hooks another test covers.
+fn on_the_host(test: impl Fn(&Site)) {
+    if in_vm() { skip("runs only outside the virtual machines") } else { on_each_backend(test) }
+}
+
 /// Rules for each way of reaching `allowed.example.com`, with the action that decides a visit.
 const MODES: [(&str, &str); 3] = [(NAMES, "net.connect"), (PROXY, "net.proxy"), (INSPECT, "net.request")];
 

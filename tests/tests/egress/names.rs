@@ -5,7 +5,7 @@ use std::fs;
 use varek_tests::{Site, in_vm, is_root, on_each_backend, skip, wait_until};
 
 use super::world::World;
-use super::{CURL, INSPECT, NAMES, PROXY};
+use super::{CURL, INSPECT, NAMES, PROXY, on_the_host};
 
 #[test]
 fn a_name_allows_its_own_addresses_and_port_and_no_dns() {
@@ -32,7 +32,7 @@ fn a_name_allows_its_own_addresses_and_port_and_no_dns() {
 
 #[test]
 fn a_refused_name_is_in_the_summary_with_the_rule_that_would_allow_it() {
-    on_each_backend(|site| {
+    on_the_host(|site| {
         let world = World::new(site);
         let run = world.run(NAMES).with_summary().shell(&format!("{CURL}refused https://other.example.com/"));
         let run = world.audited(run).said("--rule 'allow host other.example.com:443'");
@@ -54,7 +54,7 @@ fn a_denied_name_holds_against_a_later_block_of_addresses() {
 
 #[test]
 fn a_wildcard_stops_at_its_budget() {
-    on_each_backend(|site| {
+    on_the_host(|site| {
         let world = World::new(site);
         let script = "get http://one.wild.example.com/hello; refused http://two.wild.example.com/hello";
         let run = world.run("allow host *.wild.example.com:80 acknowledge=dns-channel names=1");
@@ -65,7 +65,7 @@ fn a_wildcard_stops_at_its_budget() {
 
 #[test]
 fn the_proxy_decides_by_name_where_servers_share_an_address() {
-    on_each_backend(|site| {
+    on_the_host(|site| {
         let world = World::new(site);
         let script = "get -k --resolve allowed.example.com:443:192.0.2.11 https://allowed.example.com/hello
                       refused -k --resolve other.example.com:443:192.0.2.10 https://other.example.com/hello
@@ -80,7 +80,7 @@ fn the_proxy_decides_by_name_where_servers_share_an_address() {
 
 #[test]
 fn a_refused_request_is_told_its_rule_and_a_dry_run_only_records_it() {
-    on_each_backend(|site| {
+    on_the_host(|site| {
         let world = World::new(site);
         site.make("$SITE/world/www/private=confided");
         let run = world.run(INSPECT).shell(&format!("{CURL}refused https://allowed.example.com/private"));
@@ -125,7 +125,7 @@ fn a_confined_sub_agent_has_names_of_its_own() {
 
 #[test]
 fn a_name_that_points_at_loopback_reaches_nothing() {
-    on_each_backend(|site| {
+    on_the_host(|site| {
         let world = World::new(site);
         world.point("other.example.com", "127.0.0.1");
         let script = "get -k https://allowed.example.com/hello; refused -k https://other.example.com/hello
@@ -177,11 +177,11 @@ fn the_generated_files_cover_a_link_and_leave_nothing_on_the_host() {
     if !is_root() {
         return skip("only root can give the run another /etc");
     }
-    on_each_backend(|site| {
+    on_the_host(|site| {
         let world = World::new(site);
         // As systemd-resolved leaves it when it is not running.
-        let relink = "mount -t tmpfs none $SITE/outside; mkdir $SITE/outside/upper $SITE/outside/work
-                      mount -t overlay none -o lowerdir=/etc,upperdir=$SITE/outside/upper,workdir=$SITE/outside/work /etc
+        let relink = "mount -t tmpfs none $SITE/outside; cd $SITE/outside; mkdir upper work
+                      mount -t overlay none -o lowerdir=/etc,upperdir=upper,workdir=work /etc; cd $WORK
                       ln -sf /run/missing/resolv.conf /etc/resolv.conf
                       \"$@\"; ls -A $SITE/outside/upper >$SITE/changed";
         let run = world.run(INSPECT).under(&["unshare", "-m", "sh", "-ec", relink, "sh"]);
