@@ -113,3 +113,45 @@ fn an_added_pack_can_become_the_default() {
     host.run("varek init --force-key", 0);
     assert_ne!(key(), first);
 }
+
+#[test]
+fn diff_and_why_cover_names_requests_and_subagents() {
+    let old = "proxy inspect\nallow host a.com:443\nallow request GET https://a.com/x
+               allow mcp https://a.com/mcp tools/list\nmcp server s exec /opt/s\n";
+    for (more, subject) in [
+        ("allow host b.org:443", ""),
+        ("allow request GET https://a.com/x?**", ""),
+        ("allow request * https://a.com/x", ""),
+        ("allow mcp https://a.com/mcp tools/call read", ""),
+        ("allow path /a/ for=s", "--for s"),
+    ] {
+        let host = Host::with(&[("old", old), ("new", &format!("{old}{more}"))]);
+        assert!(host.run("varek policy diff new old", 0).starts_with("proved"), "{more}");
+        let wider = host.run("varek policy diff old new", 1);
+        let example = wider.lines().nth(1).unwrap();
+        host.run(&format!("varek why --policy new {subject} {example}"), 0);
+        let refusal = host.run(&format!("varek why --policy old {subject} {example}"), 1);
+        let option = refusal.split_once("to allow it: ").unwrap().1.trim();
+        host.run(&format!("varek why --policy old {option} {subject} {example}"), 0);
+    }
+    for (looser, words) in [
+        ("proxy on\nallow host a.com:443\nmcp server s exec /opt/s", "proxy does not see"),
+        (&old.replace("mcp server s exec", "allow exec"), "does not confine"),
+        (
+            &format!("credential k from env:K\n{}", old.replace("/x", "/x credential=k header=K")),
+            "credential k",
+        ),
+    ] {
+        let report = Host::with(&[("old", old), ("new", looser)]).run("varek policy diff old new", 1);
+        assert!(report.contains(words), "{report}");
+    }
+    let expecting =
+        format!("{old}allow request GET https://b.org/\nexpect allow request GET https://a.com/x\n");
+    let host = Host::with(&[("p", &expecting)]);
+    host.run("varek policy check p", 0);
+    host.run("varek policy check p --rule 'expect allow request GET https://b.org/'", 1);
+    assert!(
+        host.run("varek why --policy p request 'GET https://b.org/'", 1).contains("allow host b.org:443")
+    );
+    host.run("varek why --policy p request 'GET https://a.com/../x'", 2);
+}

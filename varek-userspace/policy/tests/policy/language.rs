@@ -145,7 +145,7 @@ fn doubtful_rules_are_warned_of_and_their_twins_are_not() {
         (b"deny path exact /a/", "ends in `/`", "deny path /a/"),
         (b"deny path /caf\xe9/", "UTF-8", "deny path \"/caf\\xe9/\""),
         ("deny path /cafe\u{301}/".as_bytes(), "NFD", "deny path /café/"),
-        (b"deny host a.com\nallow host 0.0.0.0/0", "by name", "allow host 0.0.0.0/0\ndeny host a.com"),
+        (b"allow host localhost:80", "never reaches", "allow host 127.0.0.1:80"),
     ] {
         let warnings = |text: &[u8]| lint(&parse_layer(Role::Policy, "p", text).unwrap().rules);
         assert!(warnings(doubtful).iter().any(|warning| warning.message.contains(words)), "{words}");

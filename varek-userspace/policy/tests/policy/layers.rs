@@ -83,8 +83,13 @@ fn a_ceiling_bounds_rules_and_settings() {
     let text = "use everything\nlookups pass\nrecord refusals\nnetwork shared\nlimit memory 1.5GB\nlimit pids 9\nlimit cpu 50%";
     let mut request = Request { rules: vec!["allow path /a/".into()], ..host.with_policy(text) };
     let limits = Limits { memory: Some(3 << 29), pids: Some(9), cpu: Some(500), ..Limits::default() };
-    let asked =
-        Settings { record: Record::Refusals, lookups: Lookups::Pass, network: Network::Shared, limits };
+    let asked = Settings {
+        record: Record::Refusals,
+        lookups: Lookups::Pass,
+        network: Network::Shared,
+        limits,
+        ..Settings::default()
+    };
     assert_eq!(host.expect(&request, "yes read /a/b").settings, asked);
 
     (request.ceiling, request.dry_run) = (Some(host.path("@/ceiling")), true);
