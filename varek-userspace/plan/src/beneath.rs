@@ -1,6 +1,6 @@
 //! What a run may still be refused under a step that is SATISFIED.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 
@@ -9,7 +9,7 @@ use varek_policy::{Kind, Pattern, Question, Token, Verb, Verdict, cite, printabl
 use crate::call::{Call, TOOLS_CALL};
 use crate::judge::Subject;
 
-/// A sentence each, safe to print. The user's own rules come before the built-in ones.
+/// A sentence each, safe to print.
 pub fn caveats(subject: &Subject, call: &Call) -> Vec<String> {
     match call {
         Call::Open { path, word } => {
@@ -53,23 +53,27 @@ fn refused_beneath(subject: &Subject, folder: &[u8], words: &[u32]) -> Vec<Strin
         paths.extend(text.starts_with(folder).then_some(text));
         paths.into_iter().rev().filter(|path| !path.ends_with(b"/") && !path.windows(2).any(|it| it == b"//"))
     });
-    let (mut seen, mut found) = (BTreeSet::new(), Vec::new());
+    let (mut seen, mut caveats, mut built_in) = (BTreeSet::new(), Vec::new(), BTreeMap::new());
     for path in examples {
         for &flags in words {
             let ruling = subject.solver.decide(&Question::Open { path: &path, flags });
-            if ruling.verdict != Verdict::Satisfied && seen.insert(ruling.rule) {
-                let (origin, path) = (ruling.rule.and_then(|id| layers.rule(id)), printable(&path));
-                found.push(match origin.map(|rule| &rule.origin) {
-                    Some(origin) => {
-                        (origin.is_built_in(), format!("{path} is still refused by {}", cite(origin)))
-                    }
-                    None => (false, format!("{path} is still refused, since no rule allows it")),
-                });
+            if ruling.verdict == Verdict::Satisfied || !seen.insert(ruling.rule) {
+                continue;
+            }
+            let path = printable(&path);
+            match ruling.rule.and_then(|id| layers.rule(id)).map(|rule| &rule.origin) {
+                Some(origin) if origin.is_built_in() => _ = built_in.entry(&*origin.file).or_insert(path),
+                Some(origin) => caveats.push(format!("{path} is still refused by {}", cite(origin))),
+                None => caveats.push(format!("{path} is still refused, since no rule allows it")),
             }
         }
     }
-    found.sort_by_key(|&(is_built_in, _)| is_built_in);
-    found.into_iter().map(|(_, caveat)| caveat).collect()
+    // The baseline has dozens of rules that hold in every folder.
+    if let Some(path) = built_in.values().next() {
+        let files = Vec::from_iter(built_in.keys().copied()).join(", ");
+        caveats.push(format!("paths such as {path} are still refused by {files}"));
+    }
+    caveats
 }
 
 /// A plain text that the pattern matches.

@@ -12,7 +12,7 @@ use crate::policy::Selection;
 use crate::{print, say, status_of};
 
 /// Of each step's; `--json` has them all.
-const CAVEATS_SHOWN: usize = 5;
+const CAVEATS_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
