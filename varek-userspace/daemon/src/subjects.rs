@@ -73,7 +73,7 @@ impl Kernel {
         run.nested()
     }
 
-    /// Call this once the cgroups are gone.
+    /// From here on the hooks refuse whatever is left in these cgroups.
     pub(crate) fn forget(&self, cgroups: &[Cgroup]) -> Result<(), Error> {
         let take = |cgroup: &Cgroup| {
             let map = lock(&self.subjects.0);

@@ -150,7 +150,10 @@ fn shared_state(config: Config) -> Result<Run, Error> {
     if config.hooks.is_none() {
         let workspace = agent.open("cwd", OFlag::O_PATH).and_then(|folder| view.kernel_text(folder.as_fd()));
         let workspace = workspace.map_err(Error::during("name the workspace"))?;
-        if let Some(folder) = letter_case::unsafe_folder(&view, &config.solver, &workspace) {
+        let confined = config.subagents.iter().flat_map(|it| &it.confined).map(|(solver, _)| solver);
+        let mut solvers = [&config.solver].into_iter().chain(confined);
+        if let Some(folder) = solvers.find_map(|solver| letter_case::unsafe_folder(&view, solver, &workspace))
+        {
             return Err(Error::IgnoresCase(OsString::from_vec(folder).into()));
         }
     }

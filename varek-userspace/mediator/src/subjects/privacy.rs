@@ -21,7 +21,7 @@ pub type AbstractNames = HashMap<Vec<u8>, u32>;
 
 impl Request<'_> {
     /// Another party's folder in `/proc` is absent, as init's is.
-    pub fn ensure_visible(&self, object: BorrowedFd, status: &Status) -> Result<()> {
+    pub fn ensure_own_party(&self, object: BorrowedFd, status: &Status) -> Result<()> {
         let view = &self.run.view;
         let Some(subjects) = self.run.parted().filter(|_| view.mounts.is_proc(status.mount)) else {
             return Ok(());
