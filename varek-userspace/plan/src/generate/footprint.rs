@@ -43,7 +43,11 @@ impl Footprint {
             Probe::Lookup { path } => {
                 _ = self.lookups.entry((whose, path)).or_insert_with_key(|(_, path)| is_readable(path))
             }
-            Probe::Exec { path, .. } if is_mapping => _ = self.mappings.insert((whose, path)),
+            Probe::Exec { path, .. } if is_mapping => {
+                // An ELF loader must be readable, though no open of it is recorded.
+                self.files.entry((whose.clone(), false)).or_default().insert(path.clone());
+                self.mappings.insert((whose, path));
+            }
             Probe::Exec { path, .. } => self.other(whose, Step::new(PROCESS_EXEC, path)),
             Probe::Listen(address) => _ = self.listens.insert(address.to_string()),
             Probe::Mcp(object) => {
