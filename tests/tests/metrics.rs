@@ -170,6 +170,7 @@ fn bad_messages_get_an_error_and_harm_no_run() {
         (framed(&"[".repeat(100_000)), "cannot read the request"),
         (framed(r#"{"version":99,"request":"status"}"#), "version"),
         (request(r#""revoke""#), "has no run"),
+        (request(r#""close""#), "has no run"),
         (request(&format!(r#"{{"adopt":{{"agent":{}}}}}"#, agent.pid())), "has no run"),
         (request(forged), "label"),
     ];
@@ -177,7 +178,6 @@ fn bad_messages_get_an_error_and_harm_no_run() {
         let answer = reply(send(&bytes));
         assert!(answer.contains("refused") && answer.contains(complaint), "{answer}");
     }
-    assert!(reply(send(&request(r#""close""#))).contains("number"));
     agent.expect("read file -> ok text\nread closed -> EACCES");
     site.agent("").expect("read closed -> ok secret");
     for socket in slow {

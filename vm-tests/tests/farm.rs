@@ -38,11 +38,16 @@ fn users_without_root_get_the_hooks_and_cannot_touch_each_others_runs() {
     agent.expect(&format!("{TWINS}\nrun /usr/bin/true yes\nrun /usr/bin/true no -> EACCES"));
     assert_eq!(fs::read_to_string(cgroup_of(&agent).join("pids.max")).unwrap(), "30\n");
 
-    // The same policy file gives the same table, which the kernel holds once.
+    // The same policy file and stream give the same table, which the kernel holds once.
     let tables = daemon.samples()["varek_tables_loaded"];
     let mut twin = one.run("").under(&as_one);
-    twin.policy = run.policy.clone();
-    twin.agent().expect(TWINS);
+    (twin.policy, twin.log) = (run.policy.clone(), run.log.clone());
+    let aside = run.log.with_extension("aside");
+    fs::rename(&run.log, &aside).unwrap();
+    let mut second = twin.agent();
+    second.expect(TWINS);
+    second.finish();
+    fs::rename(aside, &run.log).unwrap();
     assert_eq!(daemon.samples()["varek_tables_loaded"], tables);
 
     let id = fs::read_dir(one.path("$STATE/live"))

@@ -23,6 +23,8 @@ enum Task {
     Run(run::Args),
     /// Run every test, on this host and in both VMs
     Test(test::Args),
+    /// Keep a run busy while others come and go, and fail if memory or descriptors grow
+    Soak(test::Soak),
     /// Measure VAREK beside its peers
     Bench(bench::Args),
     /// Run a command as root in a VM that sees the host's files read-only
@@ -38,6 +40,7 @@ fn main() -> ExitCode {
         match Task::parse() {
             Task::Run(args) => run::main(&args),
             Task::Test(args) => test::main(&args),
+            Task::Soak(args) => args.main(),
             Task::Bench(args) => bench::main(&args),
             Task::Vm(args) => vm::main(args),
             Task::BuildEbpf(args) => ebpf::main(&args),

@@ -1,5 +1,6 @@
 //! The `varek` binary: arguments and printing only.
 
+mod bench;
 mod daemon;
 mod evidence;
 mod host;
@@ -32,6 +33,8 @@ enum Command {
     Revoke(live::Revoke),
     /// Load the hooks for this host's runs, and serve their metrics
     Daemon(daemon::Arguments),
+    /// Measure what a run costs on this host
+    Bench(bench::Arguments),
     #[command(flatten)]
     Host(host::Command),
 }
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Command::Evidence(command) => command.execute(),
         Command::Revoke(command) => command.execute(),
         Command::Daemon(command) => command.execute(),
+        Command::Bench(command) => command.execute(),
         Command::Host(command) => command.execute(),
     };
     outcome.unwrap_or_else(|error| complain(format_args!("{error:#}"), BAD_INPUT))

@@ -8,7 +8,6 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
 use aya::programs::links::FdLink;
 use aya::programs::{FExit, Lsm, LsmAttachType, Program, ProgramError, ProgramFd, ProgramInfo, ProgramType};
@@ -249,22 +248,16 @@ impl Hook for FExit {
     }
 }
 
-/// Programs load and attach even where `bpf` is not an active LSM. So launch something in a run's cgroup that has
+/// Programs load and attach even where `bpf` is not an active LSM. So open something in a run's cgroup that has
 /// no table, which only working hooks refuse.
 fn see_a_refusal(runs: &Runs) -> Result<(), Error> {
     let cgroup = runs.create(std::process::id() as i32)?;
-    let mut command = Command::new("/proc/self/exe");
-    command.arg("--version").stdout(Stdio::null());
-    let launch =
-        varek_sys::bpf::launch_in_cgroup(command, cgroup.open("cgroup.procs")?).and_then(|mut it| it.wait());
+    let is_refused = varek_sys::bpf::is_refused_in_cgroup(cgroup.open("cgroup.procs")?);
     cgroup.destroy()?;
-    match launch {
-        Err(error) if error.raw_os_error() == Some(nix::libc::EACCES) => Ok(()),
-        Err(error) => Err(error).doing("try the hooks"),
-        Ok(_) => {
-            Err(Error::NoBpf("the hooks attach but never run; add `bpf` to the kernel's `lsm=` list".into()))
-        }
+    if is_refused.doing("try the hooks")? {
+        return Ok(());
     }
+    Err(Error::NoBpf("the hooks attach but never run; add `bpf` to the kernel's `lsm=` list".into()))
 }
 
 /// Prints what a debug build of the programs logs. A release build has no log.

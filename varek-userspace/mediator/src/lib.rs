@@ -143,12 +143,10 @@ fn shared_state(config: Config) -> Result<Run, Error> {
         let cause = io::Error::other("VAREK cannot run inside a chroot");
         return Err(Error::during("name the run's files")(cause));
     }
-    if config.hooks.is_none() {
-        let workspace = agent.open("cwd", OFlag::O_PATH).and_then(|folder| view.kernel_text(folder.as_fd()));
-        let workspace = workspace.map_err(Error::during("name the workspace"))?;
-        if let Some(folder) = letter_case::unsafe_folder(&view, &config.solver, &workspace) {
-            return Err(Error::IgnoresCase(OsString::from_vec(folder).into()));
-        }
+    let workspace = agent.open("cwd", OFlag::O_PATH).and_then(|folder| view.kernel_text(folder.as_fd()));
+    let workspace = workspace.map_err(Error::during("name the workspace"))?;
+    if let Some(folder) = letter_case::unsafe_folder(&view, &config.solver, &workspace) {
+        return Err(Error::IgnoresCase(OsString::from_vec(folder).into()));
     }
     let network = Network::new(config.sock_diag, config.settings.network)
         .map_err(Error::during("identify the run's network"))?;

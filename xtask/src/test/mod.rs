@@ -10,12 +10,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use self::report::{Outcome, Stage, Tally};
 use self::suites::{BEHAVIOUR, Executable, VM_ONLY};
 use crate::vm::{self, Job, Machine, Series};
-use crate::{cache, ebpf, workspace};
+use crate::{cache, ebpf, tools, workspace};
 
 const NOBODY: u32 = 65534;
 const EMULATION_SLOWDOWN: &str = "20";
@@ -36,6 +36,44 @@ pub struct Args {
     /// Run only the tests and acceptance cases whose names contain this
     #[arg(default_value = "", hide_default_value = true)]
     filter: String,
+}
+
+#[derive(clap::Args)]
+pub struct Soak {
+    #[arg(long, default_value_t = 30)]
+    minutes: u64,
+    /// Soak `bpf` in a VM with this kernel, instead of `notify` on this host
+    #[arg(long)]
+    kernel: Option<Series>,
+}
+
+impl Soak {
+    pub fn main(&self) -> Result<u8> {
+        let varek = workspace::build_release_varek()?;
+        let built = suites::build(&["-pvarek-tests"])?;
+        let suite = built.iter().find(|it| it.is_test).context("cargo built no test executables")?;
+        let words =
+            [suite.path.as_os_str(), "farm::soak".as_ref(), "--nocapture".as_ref()].map(OsString::from);
+        let env = |varek: &Path, backend: &str| {
+            let seconds = (60 * self.minutes).to_string();
+            let pairs = [
+                ("BIN", varek.as_os_str()),
+                ("TEST_BACKENDS", backend.as_ref()),
+                ("TEST_SOAK", seconds.as_ref()),
+            ];
+            pairs.map(|(name, value)| (OsString::from(format!("VAREK_{name}")), value.to_owned())).to_vec()
+        };
+        let Some(series) = self.kernel else {
+            return Ok(tools::shell_status(command(&words).envs(env(&varek, "notify")).status()?));
+        };
+        let job = Job {
+            command: words.into(),
+            folder: workspace::root().into(),
+            env: env(vm::GUEST_VAREK.as_ref(), "bpf"),
+        };
+        let machine = Machine { timeout: 60 * self.minutes + FULL_TIMEOUT_S, ..Machine::new(series) };
+        machine.run(&job, &mut io::stdout(), &mut io::stderr())
+    }
 }
 
 pub fn main(args: &Args) -> Result<u8> {

@@ -4,12 +4,23 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::RawFd;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command};
+use std::process::Command;
 
-/// Spawns a command that first joins the cgroup whose `cgroup.procs` is given.
-pub fn launch_in_cgroup(mut command: Command, procs: File) -> io::Result<Child> {
-    // SAFETY: the closure only calls `write`, which is safe between `fork` and `exec`.
-    unsafe { command.pre_exec(move || (&procs).write_all(b"0")) }.spawn()
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::sys::stat::Mode;
+
+/// Whether a child that joins the cgroup whose `cgroup.procs` is given is refused a look at `/`.
+pub fn is_refused_in_cgroup(procs: File) -> io::Result<bool> {
+    let attempt = move || -> io::Result<()> {
+        (&procs).write_all(b"0")?;
+        let opened = nix::fcntl::open(c"/", OFlag::O_RDONLY, Mode::empty());
+        // SAFETY: ending the child runs none of the parent's code. It could not report otherwise: sends are refused too.
+        unsafe { libc::_exit(opened.is_err_and(|errno| errno == Errno::EACCES).into()) }
+    };
+    let mut child = Command::new("/proc/self/exe");
+    // SAFETY: the closure only makes system calls, which is safe between `fork` and `exec`.
+    Ok(unsafe { child.pre_exec(attempt) }.status()?.code() == Some(1))
 }
 
 /// Closes the descriptors past the standard three that came through `exec`. Ours are all marked close-on-exec.

@@ -8,6 +8,6 @@ mod map;
 mod mapping;
 
 pub use bell::Bell;
-pub use handles::{close_inherited, hurry_this_thread, launch_in_cgroup};
+pub use handles::{close_inherited, hurry_this_thread, is_refused_in_cgroup};
 pub use map::{Map, MapKind};
 pub use mapping::SharedWords;
