@@ -4,6 +4,7 @@
 //! byte of its layers' digest, which bounds the cache without any sweeping.
 
 use std::fs;
+use std::hash::BuildHasher;
 use std::io::Write;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ use varek_daemon::{TableSource, digest};
 use varek_policy::Layers;
 use varek_solver::{Compiled, TooBig, compile};
 
-/// Then the digests of layers, certificate and cells; the number of cells as a `u32`; the cells; the certificate.
+/// Then the digests of layers and cells; a checksum; the number of cells as a `u32`; the cells; the certificate.
 const HEADING: &str = concat!("varek-table 1 ", env!("CARGO_PKG_VERSION"), "\n");
 /// Larger tables are rare enough to compile again, and would let the cache grow to gigabytes.
 const MAX_CACHED_BYTES: usize = 128 << 20;
@@ -71,8 +72,9 @@ impl Table {
         let _ = fs::DirBuilder::new().recursive(true).mode(0o700).create(folder);
         let Ok(mut file) = tempfile::NamedTempFile::new_in(folder) else { return };
         let cells = (self.compiled.cells.len() as u32).to_le_bytes();
-        let heading = format!("{HEADING}{}{}", self.layers_digest, digest(&self.certificate) + &self.digest);
-        let parts = [heading.as_bytes(), &cells, self.compiled.bytes(), &self.certificate];
+        let heading = format!("{HEADING}{}{}", self.layers_digest, self.digest);
+        let sum = checksum(self.digest.as_bytes(), self.compiled.bytes(), &self.certificate);
+        let parts = [heading.as_bytes(), &sum, &cells, self.compiled.bytes(), &self.certificate];
         if parts.iter().try_for_each(|part| file.write_all(part)).is_ok() {
             let _ = file.persist(path);
         }
@@ -84,20 +86,25 @@ fn file_name(layers_digest: &str, size: usize) -> &str {
     &layers_digest[..if size < LARGE_BYTES { 2 } else { 1 }]
 }
 
+/// Guards against damage alone. SHA-256 here would be the largest part of a start.
+fn checksum(cells_digest: &[u8], cells: &[u8], certificate: &[u8]) -> [u8; 8] {
+    rustc_hash::FxBuildHasher.hash_one([cells_digest, cells, certificate]).to_le_bytes()
+}
+
 /// `None` for another policy's file, another version's, or a damaged one.
 fn read(file: &[u8], layers_digest: &str) -> Option<(Compiled, String, Vec<u8>)> {
     let rest = file.strip_prefix(HEADING.as_bytes())?.strip_prefix(layers_digest.as_bytes())?;
-    let (digests, rest) = rest.split_at_checked(2 * layers_digest.len())?;
+    let (cells_digest, rest) = rest.split_at_checked(layers_digest.len())?;
+    let (sum, rest) = rest.split_first_chunk()?;
     let (count, rest) = rest.split_first_chunk()?;
     let (cells, certificate) = rest.split_at_checked(4 * u32::from_le_bytes(*count) as usize)?;
-    let cells_digest = digest(cells);
-    if digests != (digest(certificate) + &cells_digest).as_bytes() {
+    if *sum != checksum(cells_digest, cells, certificate) {
         return None;
     }
     let cells = cells.as_chunks().0.iter().map(|cell| u32::from_le_bytes(*cell)).collect();
     Some((
         Compiled { cells, certificate: TableCertificate::from_bytes(certificate).ok()? },
-        cells_digest,
+        str::from_utf8(cells_digest).ok()?.into(),
         certificate.into(),
     ))
 }

@@ -62,6 +62,7 @@ pub fn main(args: Args) -> Result<()> {
             "wall-clock time"
         }
         Place::Guest => {
+            join_cgroup()?;
             // Once loaded, the hooks stay, and every process pays for them.
             bench.compare(&[Unconfined, Landlock, Bubblewrap]);
             bench.compare(&[Varek, VarekManyRules, Outside]);
@@ -76,6 +77,14 @@ pub fn main(args: Args) -> Result<()> {
     targets::print(&bench.figures, place);
     ensure!(bench.failed.is_empty(), "{} measurements failed, as said above", bench.failed.len());
     Ok(())
+}
+
+/// As under systemd, every peer then pays for the accounting of memory, which the root cgroup is spared.
+fn join_cgroup() -> std::io::Result<()> {
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+cpu +memory +pids")?;
+    fs::create_dir_all("/sys/fs/cgroup/bench/session")?;
+    fs::write("/sys/fs/cgroup/bench/cgroup.subtree_control", "+cpu +memory +pids")?;
+    fs::write("/sys/fs/cgroup/bench/session/cgroup.procs", "0")
 }
 
 impl Args {
