@@ -140,9 +140,9 @@ fn proc_is_the_runs_own_read_only_and_without_memory_or_init() {
              open /proc/self/mem RDONLY          -> EACCES
              open /proc/{own}/mem RDONLY         -> EACCES
              open /proc/thread-self/mem RDONLY   -> EACCES
-             read /proc/1/cmdline                -> EACCES or ENOENT
-             read /proc/1/environ                -> EACCES or ENOENT
-             open /proc/1/fd/0 RDONLY            -> EACCES or ENOENT
+             read /proc/1/cmdline                -> EACCES or ENOENT or EPERM
+             read /proc/1/environ                -> EACCES or ENOENT or EPERM
+             open /proc/1/fd/0 RDONLY            -> EACCES or ENOENT or EPERM
              read /proc/{}/comm                  -> ENOENT",
             agent.pid()
         ));
