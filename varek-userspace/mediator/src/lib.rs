@@ -147,22 +147,12 @@ fn shared_state(config: Config) -> Result<Run, Error> {
         let cause = io::Error::other("VAREK cannot run inside a chroot");
         return Err(Error::during("name the run's files")(cause));
     }
-<<<<<<< 3c5852ea80a75c19b6059b62ba18d05a64de3441
-    if config.hooks.is_none() {
-        let workspace = agent.open("cwd", OFlag::O_PATH).and_then(|folder| view.kernel_text(folder.as_fd()));
-        let workspace = workspace.map_err(Error::during("name the workspace"))?;
-        let confined = config.subagents.iter().flat_map(|it| &it.confined).map(|(solver, _)| solver);
-        let mut solvers = [&config.solver].into_iter().chain(confined);
-        if let Some(folder) = solvers.find_map(|solver| letter_case::unsafe_folder(&view, solver, &workspace))
-        {
-            return Err(Error::IgnoresCase(OsString::from_vec(folder).into()));
-        }
-=======
     let workspace = agent.open("cwd", OFlag::O_PATH).and_then(|folder| view.kernel_text(folder.as_fd()));
     let workspace = workspace.map_err(Error::during("name the workspace"))?;
-    if let Some(folder) = letter_case::unsafe_folder(&view, &config.solver, &workspace) {
+    let confined = config.subagents.iter().flat_map(|it| &it.confined).map(|(solver, _)| solver);
+    let mut solvers = [&config.solver].into_iter().chain(confined);
+    if let Some(folder) = solvers.find_map(|solver| letter_case::unsafe_folder(&view, solver, &workspace)) {
         return Err(Error::IgnoresCase(OsString::from_vec(folder).into()));
->>>>>>> 2c2fdccad5e327dd14014aa42eed73a026fbef0f
     }
     let network = Network::new(config.sock_diag, config.settings.network, config.egress)
         .map_err(Error::during("identify the run's network"))?;
