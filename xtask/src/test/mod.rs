@@ -130,7 +130,7 @@ impl Args {
         cargo
             .args(["test", "--workspace", "--no-fail-fast", "--", &self.filter])
             .envs(self.env(varek, "notify"));
-        // Where `.ci/run` leaves the validators.
+        // Where `.ci/run` leaves the Python packages.
         let python = cache::root().map(|cache| cache.join("python/bin/python"));
         if let (None, Ok(python)) = (env::var_os("VAREK_TEST_PYTHON"), python)
             && python.exists()
