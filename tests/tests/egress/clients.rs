@@ -83,7 +83,9 @@ fn java() {
     };
     if can_run("/usr/bin/javac") {
         let trust = "export JAVA_TOOL_OPTIONS=-Djavax.net.ssl.trustStore=store";
-        reaches_only_the_allowed_name("", build, trust, "java -cp . Fetch https://$host/hello");
+        // Without it, Java spends seconds on gathering a seed.
+        let rules = "allow path exact /dev/random readonly";
+        reaches_only_the_allowed_name(rules, build, trust, "java -cp . Fetch https://$host/hello");
     }
 }
 
