@@ -150,8 +150,8 @@ fn shared_state(config: Config) -> Result<Run, Error> {
     let workspace = agent.open("cwd", OFlag::O_PATH).and_then(|folder| view.kernel_text(folder.as_fd()));
     let workspace = workspace.map_err(Error::during("name the workspace"))?;
     let confined = config.subagents.iter().flat_map(|it| &it.confined).map(|(solver, _)| solver);
-    let mut solvers = [&config.solver].into_iter().chain(confined);
-    if let Some(folder) = solvers.find_map(|solver| letter_case::unsafe_folder(&view, solver, &workspace)) {
+    let unsafe_for = |solver: &Arc<Solver>| letter_case::unsafe_folder(&view, solver, &workspace);
+    if let Some(folder) = [&config.solver].into_iter().chain(confined).find_map(unsafe_for) {
         return Err(Error::IgnoresCase(OsString::from_vec(folder).into()));
     }
     let network = Network::new(config.sock_diag, config.settings.network, config.egress)
