@@ -8,7 +8,8 @@ use rcgen::{
     BasicConstraints, CertificateParams, CidrSubnet, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
     GeneralSubtree, IsCa, Issuer, KeyPair, KeyUsagePurpose, NameConstraints, SerialNumber,
 };
-use rustls::crypto::CryptoProvider;
+use rustls::crypto::ring::kx_group::{SECP256R1, SECP384R1, X25519};
+use rustls::crypto::{CryptoProvider, SupportedKxGroup};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
@@ -27,11 +28,8 @@ const HTTP_1_1: &[u8] = b"http/1.1";
 const MAX_LEAVES: usize = 1024;
 
 #[expect(deprecated, reason = "it lacks post-quantum key exchange, but needs no C library beyond ring")]
-fn provider() -> Arc<CryptoProvider> {
-    use rustls::crypto::ring::{default_provider, kx_group};
-    // The default prefers P-384, which costs several times the rest of a handshake.
-    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
-    CryptoProvider { kx_groups, ..default_provider() }.into()
+fn provider(kx_groups: Vec<&'static dyn SupportedKxGroup>) -> Arc<CryptoProvider> {
+    CryptoProvider { kx_groups, ..rustls::crypto::ring::default_provider() }.into()
 }
 
 /// A bundle of authorities.
@@ -55,7 +53,7 @@ impl Trust {
         if roots.add_parsable_certificates(certificates).0 == 0 {
             return Err(format!("{} holds no certificate in PEM form", path.display()).into());
         }
-        let mut config = ClientConfig::builder_with_provider(provider())
+        let mut config = ClientConfig::builder_with_provider(provider(vec![X25519, SECP256R1, SECP384R1]))
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
@@ -119,7 +117,8 @@ impl Signer {
         params.use_authority_key_identifier_extension = true;
         let chain = vec![params.signed_by(&self.leaf_key, &self.issuer)?.der().clone()];
         let key = PrivateKeyDer::Pkcs8(self.leaf_key.serialize_der().into());
-        let mut config = ServerConfig::builder_with_provider(provider())
+        // Given P-384, a rustls server insists on it: a round trip more, and several times the work.
+        let mut config = ServerConfig::builder_with_provider(provider(vec![X25519, SECP256R1]))
             .with_safe_default_protocol_versions()?
             .with_no_client_auth()
             .with_single_cert(chain, key)?;

@@ -71,8 +71,8 @@ pub struct Args {
 #[expect(deprecated, reason = "VAREK's proxy uses ring too")]
 pub fn provider() -> Arc<CryptoProvider> {
     use rustls::crypto::ring::{default_provider, kx_group};
-    // The default prefers P-384, which costs several times the rest of a handshake.
-    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1, kx_group::SECP384R1];
+    // Given P-384, a rustls server insists on it, which few real servers do.
+    let kx_groups = vec![kx_group::X25519, kx_group::SECP256R1];
     CryptoProvider { kx_groups, ..default_provider() }.into()
 }
 
