@@ -6,6 +6,19 @@ use varek_tests::{Agent, Terminal, is_root, on_each_backend, skip};
 const NOBODY: u32 = 65534;
 
 #[test]
+fn preflight_and_bench_report_through_a_pipe() {
+    on_each_backend(|site| {
+        let backend = site.backend.to_string();
+        let report = site.varek(&["preflight", "--run", "--backend", &backend]).exited(0).stdout;
+        assert!(report.ends_with(&format!("can run on {backend}\n")), "{report}");
+        if !varek_tests::in_vm() {
+            let table = site.varek(&["bench", "--backend", &backend]).exited(0).stdout;
+            assert!(table.contains(&format!("on {backend},")) && table.contains("open and close"), "{table}");
+        }
+    });
+}
+
+#[test]
 fn pipes_pass_through_untouched() {
     on_each_backend(|site| {
         let pipeline = "seq 50000 | \"$@\" | cksum; seq 50000 | cksum";

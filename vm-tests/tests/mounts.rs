@@ -45,6 +45,23 @@ fn one_folder_under_two_names_is_decided_by_the_name_used() {
 }
 
 #[test]
+fn a_workspace_with_a_second_name_keeps_its_links_and_times() {
+    needs_vm!();
+    on_each_backend(|site| {
+        site.make("file=text ../alias/");
+        let view = Mount(site.path("../alias"));
+        let bind = nix::mount::MsFlags::MS_BIND;
+        nix::mount::mount(Some(&site.path("")), &view.0, None::<&str>, bind, None::<&str>).unwrap();
+        site.agent("").expect(
+            "symlink file link
+             readlink link            -> ok file
+             utime file
+             utime ../alias/file      -> EACCES",
+        );
+    });
+}
+
+#[test]
 fn overlay_copies_up_under_the_rules_for_its_own_names() {
     needs_vm!();
     on_each_backend(|site| {

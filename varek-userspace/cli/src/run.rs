@@ -1,6 +1,8 @@
 //! `varek run`, and `varek preflight`, which takes the same options.
 
 use std::ffi::OsString;
+use std::io::Write;
+use std::os::fd::AsFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -132,6 +134,8 @@ impl Arguments {
 impl Preflight {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
         let request = self.options.into_request(vec!["true".into()])?;
+        // A run lets go of its standard output.
+        let mut output = std::fs::File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
         let outcome = rehearse(&request).map_err(|error| error.to_string()).and_then(|rehearsal| match self
             .run
             .then(|| varek_warden::run(&request))
@@ -152,7 +156,7 @@ impl Preflight {
             Ok(rehearsal) => format!("ok: {policy} can run on {}", rehearsal.backend.name()),
             Err(why) => format!("failed: {why}"),
         };
-        crate::print(&(report + "\n"))?;
+        writeln!(output, "{report}")?;
         Ok(crate::status_of(outcome.is_ok()))
     }
 }

@@ -51,7 +51,8 @@ impl Rules {
             Ok(table)
         };
         let obtain = || obtain_all().map_err(|too_big: TooBig| too_big.to_string());
-        let tabled = (backend == Backend::Bpf).then(|| beyond_the_hooks(policy).map_or_else(obtain, Err));
+        let tabled = (backend == Backend::Bpf)
+            .then(|| beyond_the_hooks(policy).or_else(crate::aliases::second_name).map_or_else(obtain, Err));
         let table = tabled.as_ref().and_then(|table| table.as_ref().ok());
         let mut placement =
             place(&policy.enforced, &policy.settings, table.map(|table| &table.compiled)).placement;
