@@ -53,7 +53,7 @@ pub enum Call {
 impl Step {
     /// The error says why no rule can decide the step.
     pub(crate) fn call(&self) -> Result<Call, String> {
-        let target = printable(&self.target);
+        let target = || printable(&self.target);
         let text = |key| {
             let value = self.fields.get(key).map(|value| String::from_utf8(value.clone()));
             value.transpose().map_err(|_| format!("`{key}` is not UTF-8"))
@@ -74,14 +74,14 @@ impl Step {
             }),
             PROCESS_EXEC => Call::Launch { path: fold(&self.target)?, subagent: None },
             SUBAGENT => match self.fields.get("exec") {
-                Some(path) => Call::Launch { path: fold(path)?, subagent: Some(target) },
-                None => Call::SubAgent(target),
+                Some(path) => Call::Launch { path: fold(path)?, subagent: Some(target()) },
+                None => Call::SubAgent(target()),
             },
             MCP_CALL => {
                 let method = text("method")?.unwrap_or(TOOLS_CALL.into());
-                Call::Mcp { url: server_url(&target)?, method, name: text("name")? }
+                Call::Mcp { url: server_url(&target())?, method, name: text("name")? }
             }
-            CREDENTIAL => Call::Credential(target),
+            CREDENTIAL => Call::Credential(target()),
             other => {
                 let kinds = Vec::from_iter(KINDS.iter().map(|&(kind, _)| kind));
                 return Err(format!("no rule decides a `{other}`; {}", choose_from(other, &kinds)));

@@ -18,7 +18,7 @@ pub fn hold(policy: &mut Effective, request: &Request, review: &Review) -> Resul
     let mut covered = vec![Vec::new(); policy.subjects().count()];
     for (step, finding) in review.plan.steps.iter().zip(&review.findings) {
         let Some((subject, call)) = &finding.call else { continue };
-        let text = format!("action {} {step}", step.label);
+        let text = format!("action {}", step.label);
         let origin = Origin { file: review.plan.file.clone(), line: step.line, text, because: None };
         covered[*subject]
             .extend(rules(call)?.into_iter().map(|rule| Rule { origin: origin.clone(), ..rule }));

@@ -35,6 +35,9 @@ impl Error {
 
 /// The bytes as text that cannot drive a terminal or hide anything: all else is escaped.
 pub fn printable(bytes: &[u8]) -> String {
+    if bytes.iter().all(|byte| (b' '..=b'~').contains(byte)) {
+        return String::from_utf8_lossy(bytes).into_owned();
+    }
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
         for letter in chunk.valid().chars() {
