@@ -94,7 +94,8 @@ extern "C" fn climb_until_settled(ticket: u64, mount: u64, dentry: u64, slash: u
     if is_private_clone(start.mount) || is_detached(start.mount) {
         return Failure::Foreign as u64;
     }
-    let (hash, moves, base, len, steps) = (0, 0, 0, 0, 0);
+    // Opaque, or they would become a `memset`.
+    let (hash, moves, base, len, steps) = (opaque(0), 0, opaque(0), 0, 0);
     let mut climb = Climb {
         ticket,
         start,

@@ -28,7 +28,9 @@ pub struct Object {
 impl Object {
     #[inline(always)]
     pub fn nowhere() -> Self {
-        Self { name: [0; SHORT_NAME / 8], name_len: 0, place: NOWHERE, state: 0 }
+        // Zeros that the compiler could see would become a `memset`, which goes byte by byte.
+        let zero = opaque(0);
+        Self { name: [zero; SHORT_NAME / 8], name_len: 0, place: NOWHERE, state: 0 }
     }
 
     #[inline(always)]
