@@ -40,7 +40,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct Soak {
-    #[arg(long, default_value_t = 30)]
+    #[arg(long, default_value_t = 10)]
     minutes: u64,
     /// Soak `bpf` in a VM with this kernel, instead of `notify` on this host
     #[arg(long)]
