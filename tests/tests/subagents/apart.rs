@@ -107,3 +107,30 @@ fn unix_sockets_between_subjects_need_rules() {
         );
     });
 }
+
+#[test]
+fn a_server_can_name_its_own_unnamed_file_but_not_its_agents() {
+    on_each_backend(|site| {
+        let code = format!(
+            "import os, subprocess
+os.dup2(os.open('.', os.O_RDWR | os.O_TMPFILE), 9)
+os.write(9, b'private')
+subprocess.run('{SERVER}')"
+        );
+        let launch = with_server(site, "");
+        let command = launch.command(&["/usr/bin/python3", "-Ic", &code]);
+        let mut server = Agent::start(site, command, Some(launch.log.clone()));
+        let agent = server.value("status PPid");
+        // Only on `notify` does this open succeed.
+        if server.ask(&format!("hold theirs /proc/{agent}/fd/9 PATH")).starts_with("ok") {
+            server.expect("link-target /proc/self/fd/{theirs} ../outside/own/taken -> ENOENT");
+        }
+        server.expect(
+            "hold own ../outside/own RDWR,TMPFILE
+             fwrite own mine
+             link-target /proc/self/fd/{own} ../outside/own/kept
+             read ../outside/own/kept -> ok mine",
+        );
+        audited(site, server.finish());
+    });
+}

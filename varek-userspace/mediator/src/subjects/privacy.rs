@@ -1,7 +1,7 @@
-//! What one party may not reach of another: its folders in `/proc`, its pipes and memfds, and its abstract sockets.
+//! What one party may not reach of another: its folders in `/proc`, its nameless files, and its abstract sockets.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use nix::Result;
 use nix::dir::Dir;
@@ -12,20 +12,31 @@ use varek_sys::mediate::files::Status;
 
 use super::Subjects;
 use crate::request::{Request, lock};
-use crate::view::Object;
+use crate::view::{DELETED, Object};
 
 const MAX_ABSTRACT_NAMES: usize = 1 << 16;
 
 /// The party that first bound each name. It keeps it, so that no other can take it between a check and a connect.
 pub type AbstractNames = HashMap<Vec<u8>, u32>;
 
+/// The kernel calls such a file `FOLDER/#INODE (deleted)`.
+fn is_tmpfile(text: &[u8]) -> bool {
+    let name = text.strip_suffix(DELETED).and_then(|path| path.rsplit(|&byte| byte == b'/').next());
+    matches!(name, Some([b'#', number @ ..]) if number.iter().all(u8::is_ascii_digit))
+}
+
 impl Request<'_> {
-    /// Another party's folder in `/proc` is absent, as init's is.
+    /// Another party's folder in `/proc` is absent, as init's is. So is its `O_TMPFILE` file, which could
+    /// otherwise be linked into the caller's own folder with no rule for where it lies.
     pub fn ensure_own_party(&self, object: BorrowedFd, status: &Status) -> Result<()> {
         let view = &self.run.view;
-        let Some(subjects) = self.run.parted().filter(|_| view.mounts.is_proc(status.mount)) else {
-            return Ok(());
-        };
+        let Some(subjects) = self.run.parted() else { return Ok(()) };
+        if !view.mounts.is_proc(status.mount) {
+            // Any other file may have lost its name to a rename since it was found.
+            let is_unnamed =
+                status.links == 0 && status.is(libc::S_IFREG) && is_tmpfile(&view.kernel_text(object)?);
+            return if is_unnamed && !self.holds(object, status) { Err(Errno::ENOENT) } else { Ok(()) };
+        }
         let path = view.kernel_text(object)?;
         let name = path.split(|&byte| byte == b'/' || byte == b' ').nth(2).unwrap_or_default();
         match str::from_utf8(name).ok().and_then(|name| name.parse().ok()) {
@@ -39,14 +50,18 @@ impl Request<'_> {
     /// Whether the caller may reopen an object that no rule speaks of. `O_PATH` opens pass us by and can reach
     /// another party's descriptors, so the caller must already have it open in earnest.
     pub fn may_reopen(&self, object: &Object) -> bool {
+        self.run.parted().is_none() || self.holds(object.fd.as_fd(), &object.status)
+    }
+
+    fn holds(&self, object: BorrowedFd, status: &Status) -> bool {
         let is_in_earnest =
-            |file: &OwnedFd| fcntl(file, FcntlArg::F_GETFL).is_ok_and(|it| it & libc::O_PATH == 0);
-        if self.run.parted().is_none() || is_in_earnest(&object.fd) {
+            |file: BorrowedFd| fcntl(file, FcntlArg::F_GETFL).is_ok_and(|it| it & libc::O_PATH == 0);
+        if is_in_earnest(object) {
             return true;
         }
         let is_object = |number| -> Result<bool> {
             let file = self.caller.take(number)?;
-            Ok(Status::of(file.as_fd())?.inode == object.status.inode && is_in_earnest(&file))
+            Ok(Status::of(file.as_fd())?.inode == status.inode && is_in_earnest(file.as_fd()))
         };
         let listing = self.caller.open("fd", OFlag::O_RDONLY).and_then(Dir::from_fd);
         let listed = listing.into_iter().flatten().flatten();
