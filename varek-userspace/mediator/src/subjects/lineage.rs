@@ -1,6 +1,6 @@
 //! Following threads from their birth, so that no double fork or change of parent alters whom they act for.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,10 +17,20 @@ use crate::request::lock;
 /// A maker reports its new thread at once, unless it was killed in between.
 const ORPHAN_PATIENCE: Duration = Duration::from_secs(5);
 
+struct Thread {
+    actor: Arc<Actor>,
+    /// The run's number for it.
+    inner: u32,
+    /// The host's number for its leader.
+    process: u32,
+}
+
 #[derive(Default)]
 pub struct Lineage {
-    /// By the host's number, each with the run's.
-    threads: HashMap<u32, (Arc<Actor>, u32)>,
+    /// By the host's number.
+    threads: HashMap<u32, Thread>,
+    /// Each thread after its process, as the host numbers them.
+    members: BTreeSet<(u32, u32)>,
     /// From the run's numbers to the host's.
     host_numbers: HashMap<u32, u32>,
     /// New threads that stopped before their maker reported them.
@@ -29,28 +39,53 @@ pub struct Lineage {
 
 impl Lineage {
     pub fn enter(&mut self, thread: Caller, actor: Arc<Actor>) -> Result<()> {
-        let inner = thread.status()?.number("NSpid", 10)? as u32;
-        self.threads.insert(thread.tid, (actor, inner));
-        self.host_numbers.insert(inner, thread.tid);
+        let status = thread.status()?;
+        let (inner, process) = (status.number("NSpid", 10)? as u32, status.number("Tgid", 10)? as u32);
+        self.insert(thread.tid, Thread { actor, inner, process });
         Ok(())
     }
 
+    fn insert(&mut self, tid: u32, thread: Thread) {
+        self.remove(tid);
+        self.host_numbers.insert(thread.inner, tid);
+        self.members.insert((thread.process, tid));
+        self.threads.insert(tid, thread);
+    }
+
+    fn remove(&mut self, tid: u32) {
+        let Some(Thread { inner, process, .. }) = self.threads.remove(&tid) else { return };
+        self.members.remove(&(process, tid));
+        if self.host_numbers.get(&inner) == Some(&tid) {
+            self.host_numbers.remove(&inner);
+        }
+    }
+
+    /// A leader's end is its process's last report. A thread that was killed in mid-launch, after it took its leader's
+    /// number, has none under its own, and must not leave its actor to the next thread with that number.
+    fn leave(&mut self, tid: u32) {
+        self.unclaimed.remove(&tid);
+        self.remove(tid);
+        while let Some(&(_, member)) = self.members.range((tid, 0)..=(tid, u32::MAX)).next() {
+            self.remove(member);
+        }
+    }
+
     pub fn actor(&self, tid: u32) -> Option<Arc<Actor>> {
-        self.threads.get(&tid).map(|(actor, _)| actor.clone())
+        self.threads.get(&tid).map(|thread| thread.actor.clone())
     }
 
     /// The party of a live thread, as the run numbers it.
     pub fn party_of(&self, inner: u32) -> Option<u32> {
-        Some(self.threads.get(self.host_numbers.get(&inner)?)?.0.party)
+        Some(self.threads.get(self.host_numbers.get(&inner)?)?.actor.party)
     }
 
     /// As the host numbers them.
     pub fn threads_of(&self, party: u32) -> Vec<u32> {
-        self.threads.iter().filter(|(_, (actor, _))| actor.party == party).map(|(&tid, _)| tid).collect()
+        self.threads.iter().filter(|(_, thread)| thread.actor.party == party).map(|(&tid, _)| tid).collect()
     }
 
     pub fn change(&mut self, tid: u32, actor: Arc<Actor>) {
-        self.threads.entry(tid).and_modify(|(held, _)| *held = actor);
+        self.threads.entry(tid).and_modify(|thread| thread.actor = actor);
     }
 }
 
@@ -94,12 +129,27 @@ impl Subjects {
     }
 
     pub fn ended(&self, tid: u32) {
-        let mut lineage = lock(&self.lineage);
-        lineage.unclaimed.remove(&tid);
-        if let Some((_, inner)) = lineage.threads.remove(&tid)
-            && lineage.host_numbers.get(&inner) == Some(&tid)
+        lock(&self.lineage).leave(tid);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_process_leaves_no_thread_behind_and_takes_no_strangers() {
+        let mut lineage = Lineage::default();
+        // The last has the number of an earlier thread whose end was never reported.
+        for (tid, inner, process) in
+            [(100, 5, 100), (101, 6, 100), (102, 7, 100), (103, 8, 100), (103, 9, 103)]
         {
-            lineage.host_numbers.remove(&inner);
+            lineage.insert(tid, Thread { actor: Arc::default(), inner, process });
         }
+        let known = |lineage: &Lineage| Vec::from_iter((5..=9).filter(|&it| lineage.party_of(it).is_some()));
+        lineage.leave(101);
+        assert_eq!(known(&lineage), [5, 7, 9]);
+        lineage.leave(100);
+        assert_eq!((known(&lineage), lineage.threads_of(0)), (vec![9], vec![103]));
     }
 }
