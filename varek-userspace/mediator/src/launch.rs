@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
+use ring::digest::{Context, Digest, SHA256};
 use varek_common::Action;
 use varek_evidence::Reason;
 use varek_policy::{Question, Verdict};
@@ -44,7 +45,8 @@ impl Launches {
 struct Expected {
     /// The mount too, since two paths to one file can have different rules.
     program: (u64, Inode),
-    argv: Vec<Vec<u8>>,
+    /// A digest, since every thread whose launch fails in the kernel leaves one of these with us.
+    argv: Digest,
     loader: Option<(Inode, Name)>,
     starting: Option<Starting>,
 }
@@ -98,7 +100,7 @@ impl Request<'_> {
             let Stage { file, argv, .. } = stages.last().ok_or(Errno::EACCES)?;
             let expected = Expected {
                 program: (file.status.mount, file.status.inode),
-                argv: argv.clone(),
+                argv: digest_of(argv),
                 loader: loader.as_ref().map(|loader| (loader.status.inode, loader.name.clone())),
                 starting: starting.clone(),
             };
@@ -177,12 +179,13 @@ impl Request<'_> {
         let expected = lock(&self.run.launches.expected).remove(&asker);
         let command_line = self.caller.contents("cmdline").unwrap_or_default();
         let argv = command_line.strip_suffix(b"\0").unwrap_or(&command_line).split(|&byte| byte == 0);
+        let argv: Vec<_> = argv.map(<[u8]>::to_vec).collect();
         let program = self.caller.open("exe", OFlag::O_PATH).and_then(|fd| self.run.view.object(fd, None));
         let mut reason = Reason::LaunchMismatch;
         if let (Some(expected), Ok(program)) = (&expected, &program)
             && expected.program == (program.status.mount, program.status.inode)
-            && argv.clone().eq(&expected.argv)
-            && self.confirm_loader(program, expected).is_ok()
+            && digest_of(&argv).as_ref() == expected.argv.as_ref()
+            && self.confirm_loader(program, expected, &argv).is_ok()
         {
             self.run.launches.past_first.store(true, Ordering::Release);
             if expected.starting.as_ref().is_none_or(|starting| self.settle(starting)) {
@@ -192,7 +195,6 @@ impl Request<'_> {
         }
         if is_alive() {
             let path = program.as_ref().map_or(&[][..], |program| program.name.text());
-            let argv: Vec<_> = argv.map(<[u8]>::to_vec).collect();
             let question = Question::Exec { path, argv: &argv, first: false };
             self.refuse(&Claim::new(Action::Exec, path, path, question), reason);
             lock(&self.run.notes).launches_killed += u64::from(reason == Reason::LaunchMismatch);
@@ -201,7 +203,7 @@ impl Request<'_> {
     }
 
     /// So far the kernel has mapped only the program and its loader. A loader that we did not expect is decided now.
-    fn confirm_loader(&self, program: &Object, expected: &Expected) -> Result<()> {
+    fn confirm_loader(&self, program: &Object, expected: &Expected, argv: &[Vec<u8>]) -> Result<()> {
         let is_known = |file: &Mapped| {
             file.is(&program.status.inode, program.name.text())
                 || expected.loader.as_ref().is_some_and(|(inode, name)| file.is(inode, name.text()))
@@ -211,9 +213,18 @@ impl Request<'_> {
         unknown.dedup_by_key(|file| file.path);
         unknown.iter().try_for_each(|file| {
             let name = self.name_of_mapped(file);
-            self.permit(&self.loader_claims(&name, &expected.argv)?, ())?.act(Ok)
+            self.permit(&self.loader_claims(&name, argv)?, ())?.act(Ok)
         })
     }
+}
+
+fn digest_of(argv: &[Vec<u8>]) -> Digest {
+    let mut digest = Context::new(&SHA256);
+    for argument in argv {
+        digest.update(argument);
+        digest.update(b"\0");
+    }
+    digest.finish()
 }
 
 /// The kernel's checks before its hooks. A search of `PATH` meets these often, and they are not refusals.
@@ -231,5 +242,17 @@ fn script_name(at: RawFd, path: &[u8]) -> Vec<u8> {
         _ if at == libc::AT_FDCWD || path.starts_with(b"/") => path.to_vec(),
         b"" => format!("/dev/fd/{at}").into(),
         _ => [format!("/dev/fd/{at}/").as_bytes(), path].concat(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn arguments_that_are_split_differently_do_not_pass_for_each_other() {
+        let digest = |line: &str| super::digest_of(&Vec::from_iter(line.split(' ').map(Vec::from)));
+        assert_eq!(digest("rm -r f").as_ref(), digest("rm -r f").as_ref());
+        for other in ["rm -rf", "rm -rf ", "rm -r f ", "rm -r"] {
+            assert_ne!(digest("rm -r f").as_ref(), digest(other).as_ref());
+        }
     }
 }
