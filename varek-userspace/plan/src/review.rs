@@ -1,5 +1,6 @@
 //! A whole plan's verdict, and its reports.
 
+use std::collections::HashSet;
 use std::fmt::Write;
 
 use varek_policy::{Effective, Verdict, cite};
@@ -89,9 +90,9 @@ impl Review {
             let _ =
                 writeln!(dot, "  \"{label}\" [label=\"{label}\\n{text}\\n{verdict}\", fillcolor={colour}];");
         }
+        let carrying = HashSet::<_>::from_iter(self.flow_refusals.iter().flat_map(|it| it.route.windows(2)));
         for edge in &self.plan.edges {
-            let carries = |it: &FlowRefusal| it.route.windows(2).any(|pair| pair == [edge.from, edge.to]);
-            let style = if self.flow_refusals.iter().any(carries) { " [color=red]" } else { "" };
+            let style = if carrying.contains(&[edge.from, edge.to][..]) { " [color=red]" } else { "" };
             let [from, to] = [edge.from, edge.to].map(|step| &self.plan.steps[step].label);
             let _ = writeln!(dot, "  \"{from}\" -> \"{to}\"{style};");
         }

@@ -23,18 +23,32 @@ pub enum Part {
 pub struct Match {
     pub key: String,
     part: Option<Part>,
-    pattern: Pattern,
+    /// As written, and with its host in lowercase if that differs.
+    patterns: Vec<Pattern>,
 }
 
 impl Match {
-    pub fn new(key: String, part: Option<Part>, glob: &[u8]) -> Self {
-        let is_caseless = matches!(part, Some(Part::Scheme | Part::Host));
-        let tokens = glob.iter().map(|&byte| match byte {
+    /// `kind` is its rule's.
+    pub fn new(kind: &str, key: String, part: Option<Part>, glob: &[u8]) -> Self {
+        // Schemes and hosts are compared in lowercase, so a capital in one would never match.
+        let caseless = match (part, kind) {
+            (Some(Part::Scheme | Part::Host), _) => glob.len(),
+            (None, NET_CONNECT | MCP_CALL) if key == TARGET => {
+                let host = glob.windows(3).position(|it| it == b"://").map_or(0, |at| at + 3);
+                host + glob[host..].iter().take_while(|&&byte| byte != b'/').count()
+            }
+            _ => 0,
+        };
+        let mut globs =
+            vec![glob.to_vec(), [&glob[..caseless].to_ascii_lowercase(), &glob[caseless..]].concat()];
+        globs.dedup();
+        let token = |byte| match byte {
             b'*' => Token::Any,
             b'?' => Token::Set((0..=255).collect()),
-            _ => Token::Literal(vec![if is_caseless { byte.to_ascii_lowercase() } else { byte }]),
-        });
-        Self { key, part, pattern: Pattern(tokens.collect()) }
+            _ => Token::Literal(vec![byte]),
+        };
+        let patterns = globs.into_iter().map(|glob| Pattern(glob.into_iter().map(token).collect()));
+        Self { key, part, patterns: patterns.collect() }
     }
 
     /// `target` is the step's, in its canonical spelling. The error says that a URL is ambiguous.
@@ -44,7 +58,7 @@ impl Match {
         let Some(value) = value.filter(|value| !value.is_empty() || self.part.is_none()) else {
             return Ok(false);
         };
-        let fits = |text: &[u8]| varek_solver::matches(&self.pattern, text);
+        let fits = |text: &[u8]| self.patterns.iter().any(|pattern| varek_solver::matches(pattern, text));
         let text = printable(value);
         let Some(part) = self.part else {
             // A server's canonical URL spells the port, which people leave out.

@@ -7,6 +7,7 @@ use varek_policy::{Error, Fault, printable, read_text};
 
 use super::matching::{Match, PARTS, TARGET};
 use super::{Disposition, FlowPolicy, Labels, Rule};
+use crate::call::KINDS;
 use crate::sha256_hex;
 use crate::words::{Line, Word, each_line, is_key};
 
@@ -109,7 +110,14 @@ impl Reader {
             Statement::Strict => policy.is_strict = true,
             Statement::Trust => policy.trusts_fields = true,
             Statement::Rule => {
-                let kind = line.need("a kind of step")?.name()?;
+                let word = line.need("a kind of step")?;
+                let kind = word.name()?;
+                // No step that can pass has such a kind, so the rule would never apply.
+                if let Some((known, _)) =
+                    KINDS.iter().find(|it| it.0 != kind && it.0.eq_ignore_ascii_case(&kind))
+                {
+                    return Err(word.fault("a kind is written in lowercase").fix(format!("write `{known}`")));
+                }
                 policy.rules.push(Rule { kind, line: line.number, ..Rule::default() });
             }
             Statement::Budget => {
@@ -123,7 +131,7 @@ impl Reader {
             Statement::OnExhaustion => once(&mut policy.on_exhaustion, disposition(line)?, &word)?,
             Statement::OnUnknown => once(&mut policy.on_unknown, disposition(line)?, &word)?,
             Statement::Match => {
-                let found = matcher(line)?;
+                let found = matcher(policy.rules.last().map_or("", |rule| &rule.kind), line)?;
                 if found.key != TARGET {
                     policy.first_field_match.get_or_insert(line.number);
                 }
@@ -158,7 +166,7 @@ fn disposition(line: &mut Line) -> Result<(Disposition, u32), Fault> {
     Ok((disposition, line.number))
 }
 
-fn matcher(line: &mut Line) -> Result<Match, Fault> {
+fn matcher(kind: &str, line: &mut Line) -> Result<Match, Fault> {
     let word = line.need("a key")?;
     let text = word.text();
     let (key, part) = text.split_once('.').map_or((&*text, None), |(key, part)| (key, Some(part)));
@@ -171,5 +179,5 @@ fn matcher(line: &mut Line) -> Result<Match, Fault> {
     if pattern.bytes.starts_with(b"\"") {
         return Err(pattern.fault("a pattern takes no quotes").fix("write `?` for a space or a quote"));
     }
-    Ok(Match::new(key.into(), known, pattern.bytes))
+    Ok(Match::new(kind, key.into(), known, pattern.bytes))
 }

@@ -153,6 +153,12 @@ fn matches_see_canonical_targets_and_refuse_ambiguous_urls() {
         ("target api.test:*", "net_connect API.Test:443", Matched),
         ("target.host 10.0.0.1", "net_connect [::ffff:10.0.0.1]:80", Matched),
         ("target https://m.test/*", "mcp_call https://M.test:443/mcp", Matched),
+        ("target API.Test:*", "net_connect API.Test:443", Matched),
+        ("target API.Test:*", "net_connect other.test:443", Missed),
+        ("target HTTPS://M.test/Mcp", "mcp_call https://M.test/Mcp", Matched),
+        ("target HTTPS://M.test/Mcp", "mcp_call https://M.test/mcp", Missed),
+        ("target unix:/run/A.sock", "net_connect unix:/run/a.sock", Missed),
+        ("target *A.sock", "net_connect unix:/run/A.sock", Matched),
         ("url *", "send x", Missed),
         ("url.host *.Acme.com", "send x url=HTTPS://a.ACME.com:8443/p", Matched),
         ("url.host *.acme.com", "send x url=https://evil.test/a.acme.com", Missed),
@@ -170,6 +176,13 @@ fn matches_see_canonical_targets_and_refuse_ambiguous_urls() {
         let refusal = flow.refusals(&Plan::parse("plan", plan.as_bytes()).unwrap()).pop();
         assert_eq!(refusal.map_or(Missed, |it| it.verdict), wanted, "{pattern} on {step}");
     }
+}
+
+#[test]
+fn a_rule_for_a_kind_in_capitals_is_an_error() {
+    let error = FlowPolicy::parse("f", b"rule Net_Connect").unwrap_err().to_string();
+    assert!(error.contains("f:1:") && error.contains("write `net_connect`"), "{error}");
+    assert!(FlowPolicy::parse("f", b"rule net_connect\nrule Page_Someone").is_ok());
 }
 
 #[test]
