@@ -4,7 +4,7 @@ use std::net::TcpStream;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net;
 
-use varek_tests::{Backend, Mailbox, Server, on_each_backend};
+use varek_tests::{Backend, Mailbox, Server, on_each_backend, skip};
 
 #[test]
 fn a_host_port_needs_a_rule_however_its_address_is_spelt() {
@@ -182,6 +182,24 @@ fn the_hosts_unix_sockets_need_a_rule_even_in_the_workspace() {
              rename own allowed          -> EXDEV"
         ));
         assert_eq!((allowed.take(1), denied.take(0)), (vec!["sent".to_owned()], vec![]));
+    });
+}
+
+#[test]
+fn on_a_shared_network_the_unspecified_address_passes_only_where_it_must_mean_loopback() {
+    on_each_backend(|site| {
+        let server = Server::tcp("allowed");
+        let port = server.address.port();
+        if site.backend == Backend::Bpf {
+            site.agent(&format!("network shared\nallow host 127.0.0.1:{port}")).expect(&format!(
+                "connect 0.0.0.0:{port}                -> ok allowed
+                 udp datagrams
+                 send sendto datagrams 127.0.0.1:{port} x
+                 send sendto datagrams 0.0.0.0:{port} x -> EACCES"
+            ));
+        } else {
+            skip("only the hooks serve a shared network");
+        }
     });
 }
 

@@ -101,6 +101,22 @@ fn stated_limits_hold_and_are_explained() {
 }
 
 #[test]
+fn a_run_gets_no_more_than_the_cgroup_that_it_was_started_from() {
+    needs_vm!();
+    let (site, service) = (Site::new(Backend::Bpf), std::path::Path::new("/sys/fs/cgroup/service"));
+    fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+pids").unwrap();
+    fs::create_dir_all(service).and_then(|()| fs::write(service.join("pids.max"), "300")).unwrap();
+    let join = "echo 0 >/sys/fs/cgroup/service/cgroup.procs && exec \"$0\" \"$@\"";
+    // With the daemon already up, it does not start in that cgroup too.
+    let first = site.agent("");
+    for (stated, in_force) in [(5000, "300\n"), (40, "40\n")] {
+        let agent = site.run(&format!("limit pids {stated}")).under(&["sh", "-c", join]).agent();
+        assert_eq!(fs::read_to_string(cgroup_of(&agent).join("pids.max")).unwrap(), in_force);
+    }
+    first.finish();
+}
+
+#[test]
 fn a_greedy_run_leaves_a_quiet_neighbour_right_and_whole() {
     needs_vm!();
     let (greedy, quiet) = (Site::new(Backend::Bpf), Site::new(Backend::Bpf));

@@ -252,3 +252,19 @@ fn through_folder<T>(socket: &Path, open: impl FnOnce(PathBuf) -> io::Result<T>)
     let folder = File::options().read(true).custom_flags(nix::libc::O_PATH).open(folder)?;
     open(Path::new(&format!("/proc/self/fd/{}", folder.as_raw_fd())).join(name))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_listener_that_never_accepts_cannot_hold_a_caller() {
+        let socket = std::env::temp_dir().join(format!("varek-deaf-{}", std::process::id()));
+        let listener = Channel::listen(&socket).unwrap();
+        net::listen(&listener, 0).unwrap();
+        let connect = || Channel::connect(&socket, Duration::from_millis(20)).map_err(|error| error.kind());
+        let (first, second) = (connect(), connect());
+        std::fs::remove_file(&socket).unwrap();
+        assert_eq!((first.err(), second.err()), (None, Some(io::ErrorKind::TimedOut)));
+    }
+}
