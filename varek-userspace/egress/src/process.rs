@@ -122,9 +122,7 @@ async fn obey(shared: &Arc<Shared>, orders: BufReader<UnixStream>) -> Result<(),
             Some(Order::Connection { source, destination, caller }) => {
                 shared.connections.announce(source, destination, caller);
             }
-            Some(Order::Asker { source, caller }) => {
-                lock(&shared.names.askers).insert(crate::canonical(source), caller);
-            }
+            Some(Order::Asker { source, caller }) => shared.names.add_asker(source, caller),
             Some(Order::Seen(generation)) => _ = shared.names.seen.send_replace(generation),
             Some(Order::Reload(subjects)) => {
                 let rules = Arc::new(Rules::new(subjects, shared.settings.proxy.as_ref()));

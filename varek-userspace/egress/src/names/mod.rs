@@ -27,6 +27,8 @@ use crate::{Caller, Event, lock};
 const FIRST_SYNTHETIC: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// Names in one run, whatever the budgets; fewer than there are synthetic addresses.
 const MAX_NAMES: usize = 130_000;
+/// More than one address has ports. The agent could otherwise ask from each address of its loopback network.
+const MAX_ASKERS: usize = 1 << 16;
 const LOOKUPS_AHEAD_AT_ONCE: usize = 64;
 const SWEEP: Duration = Duration::from_secs(10);
 
@@ -39,7 +41,7 @@ pub struct Names {
     generation: AtomicU64,
     /// The last generation that is in the warden's view.
     pub seen: watch::Sender<u64>,
-    pub askers: Mutex<HashMap<SocketAddr, Caller>>,
+    askers: Mutex<HashMap<SocketAddr, Caller>>,
 }
 
 /// What a question cost its wildcard.
@@ -75,6 +77,15 @@ impl Names {
             return Err(Refusal::new(Reason::DnsRefused, format!("a run may use {MAX_NAMES} names")));
         }
         Ok(entries.entry(name.into()).or_default().clone())
+    }
+
+    /// A forgotten asker is an unknown one, which may look up only what every subject may.
+    pub fn add_asker(&self, source: SocketAddr, caller: Caller) {
+        let mut askers = lock(&self.askers);
+        if askers.len() >= MAX_ASKERS {
+            askers.clear();
+        }
+        askers.insert(crate::canonical(source), caller);
     }
 
     fn next_generation(&self) -> u64 {

@@ -49,14 +49,15 @@ async fn reply(shared: &Shared, message: &Message, from: SocketAddr) -> Message 
     reply.set_recursion_desired(message.recursion_desired()).set_recursion_available(true);
     let ([query], OpCode::Query) = (message.queries(), message.op_code()) else { return reply };
     let name = query.name().to_lowercase().to_ascii();
-    let mut asked = DnsQuestion {
+    let asked = DnsQuestion {
         name: name.strip_suffix('.').unwrap_or(&name).into(),
         kind: query.query_type().to_string(),
         mono_ms: shared.started.elapsed().as_millis() as u64,
         ..DnsQuestion::default()
     };
-    let rules = shared.rules();
-    let mut answer = answer(shared, query, from, &mut asked).await;
+    let (rules, mut waiting) = (shared.rules(), Waiting { shared, asked });
+    let mut answer = answer(shared, query, from, &mut waiting.asked).await;
+    let mut asked = std::mem::take(&mut waiting.asked);
     // The run may have been revoked, or its rules replaced, while the answer waited.
     if shared.is_revoked() || !Arc::ptr_eq(&rules, &shared.rules()) {
         asked.rule = None;
@@ -80,6 +81,22 @@ async fn reply(shared: &Shared, message: &Message, from: SocketAddr) -> Message 
     }
     reply.add_query(query.clone()).set_response_code(code);
     reply
+}
+
+/// Records a question whose name has left the host, if the run ends before the answer comes.
+struct Waiting<'a> {
+    shared: &'a Shared,
+    asked: DnsQuestion,
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        if self.asked.upstream {
+            let (reason, answer) = (Reason::DnsStub.name().into(), "servfail".into());
+            let asked = DnsQuestion { reason, answer, ..std::mem::take(&mut self.asked) };
+            self.shared.reporter.note(Event::DnsQuestion(asked));
+        }
+    }
 }
 
 enum Answer {

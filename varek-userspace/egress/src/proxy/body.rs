@@ -1,4 +1,4 @@
-//! A request's body on its way out: held to its limit, and hashed for the record.
+//! A request's body on its way out, held to its limit and hashed for the record, and a reply's on its way in.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use ring::digest;
 use varek_evidence::Reason;
 
 use super::head::ambiguous;
+use super::request::Underway;
 use super::screen::Findings;
 use super::visit::{Draft, Visit};
 use crate::refusal::Refusal;
@@ -53,11 +54,19 @@ pub struct Tally {
     digest: digest::Context,
     length: u64,
     complete: bool,
+    _underway: Underway,
 }
 
 impl Tally {
-    pub fn new(visit: Arc<Visit>, draft: Draft) -> Self {
-        Self { visit, draft, digest: digest::Context::new(&digest::SHA256), length: 0, complete: false }
+    pub fn new(visit: Arc<Visit>, draft: Draft, _underway: Underway) -> Self {
+        Self {
+            visit,
+            draft,
+            digest: digest::Context::new(&digest::SHA256),
+            length: 0,
+            complete: false,
+            _underway,
+        }
     }
 }
 
@@ -110,6 +119,31 @@ impl Body for Upload {
             (_, None) => {}
         }
         Poll::Ready(data.map(|data| data.map(Frame::data)).transpose())
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.incoming.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.incoming.size_hint()
+    }
+}
+
+pub struct Download {
+    pub incoming: Incoming,
+    pub _underway: Option<Underway>,
+}
+
+impl Body for Download {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        Pin::new(&mut self.incoming).poll_frame(context)
     }
 
     fn is_end_stream(&self) -> bool {

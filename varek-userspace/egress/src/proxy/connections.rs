@@ -2,13 +2,15 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
+use varek_checker::Certified;
 
 use super::dial::Reach;
+use super::request::{Asking, Underway};
 use crate::rules::Rules;
 use crate::{Caller, canonical, lock};
 
@@ -28,15 +30,17 @@ pub struct Open {
     task: AbortHandle,
     /// The subject, and what it was allowed.
     allowed: Option<(usize, Reach)>,
+    request: Weak<Certified<Asking>>,
     why_closed: Option<&'static str>,
 }
 
 impl Open {
     /// One that has not been decided yet will be, by these rules.
     pub fn is_allowed_by(&self, rules: &Rules) -> bool {
-        self.allowed
-            .as_ref()
-            .is_none_or(|(subject, reach)| rules.judge(*subject, reach.clone()).permit.is_ok())
+        let Some((subject, reach)) = &self.allowed else { return true };
+        let request = self.request.upgrade();
+        rules.judge(*subject, reach.clone()).permit.is_ok()
+            && request.is_none_or(|request| rules.judge(*subject, request.call().clone()).permit.is_ok())
     }
 }
 
@@ -73,11 +77,15 @@ impl Connections {
     }
 
     pub fn add(&self, id: u64, task: AbortHandle) {
-        lock(&self.open).insert(id, Open { task, allowed: None, why_closed: None });
+        lock(&self.open).insert(id, Open { task, allowed: None, request: Weak::new(), why_closed: None });
     }
 
     pub fn allow(&self, id: u64, subject: usize, reach: Reach) {
         lock(&self.open).entry(id).and_modify(|open| open.allowed = Some((subject, reach)));
+    }
+
+    pub fn begin(&self, id: u64, request: &Underway) {
+        lock(&self.open).entry(id).and_modify(|open| open.request = Arc::downgrade(request));
     }
 
     pub fn explain(&self, id: u64, why: &'static str) {

@@ -17,6 +17,8 @@ const MAX_DEPTH: usize = 64;
 /// The message and its `params`; what lies deeper is checked and not kept.
 const KEPT_DEPTH: usize = 2;
 const MAX_ID: usize = 256;
+/// No rule covers a longer one, and its refusal's record would hold it whole.
+const MAX_NAME: usize = 16 << 10;
 
 pub fn read(url: &str, headers: &HeaderMap, body: &[u8]) -> Result<McpCall, Refusal> {
     let only = |name: &str| match headers.get_all(name).iter().collect::<Vec<_>>()[..] {
@@ -81,16 +83,32 @@ fn message(body: &[u8]) -> Result<(String, String, Option<String>), Refusal> {
         Some(Value::Object(params)) => params,
         Some(_) => return Err(malformed("its params must be an object")),
     };
+    // A server written in C ends a key at its first NUL.
+    if params.keys().any(|key| key.contains('\0')) {
+        return Err(malformed("a key of its params holds a NUL"));
+    }
     // Some servers match keys without regard to case.
     let named = params.iter().filter(|(key, _)| matches!(&*key.to_uppercase(), "NAME" | "URI" | "URİ"));
     let name = match named.map(|(key, value)| (key.as_str(), value)).collect::<Vec<_>>()[..] {
         [] => String::new(),
+        [("uri", Value::String(uri))] if has_dot_segment(uri) => {
+            return Err(malformed("its `uri` has a `.` or `..` segment"));
+        }
         [("name" | "uri", Value::String(name))] if !name.contains(char::is_control) => name.clone(),
         _ => {
             return Err(malformed("it may have one `name` or one `uri`, as text without control characters"));
         }
     };
+    if name.len() > MAX_NAME {
+        return Err(malformed("its `name` or `uri` is over 16 KiB"));
+    }
     Ok((method, name, id.map(|id| id.to_string())))
+}
+
+/// Servers resolve these, escaped or not, and so would read another resource than the one that was decided.
+fn has_dot_segment(uri: &str) -> bool {
+    let plain = uri.to_ascii_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "/");
+    plain.split(['/', '\\', '?', '#']).any(|segment| matches!(segment.trim(), "." | ".."))
 }
 
 pub fn malformed(why: impl fmt::Display) -> Refusal {

@@ -92,6 +92,10 @@ impl Drop for Place {
 async fn receive(place: Place, mut client: TcpStream, source: SocketAddr, full: bool) {
     let shared = &place.shared;
     let Some((destination, caller)) = shared.connections.claim(source).await else { return };
+    // A connection that was reset has freed its port, so the announcement may be of another caller's.
+    if client.peer_addr().is_err() {
+        return;
+    }
     let visit = Arc::new(Visit { shared: shared.clone(), id: place.id, caller, destination });
     if full {
         let why = format!("a run may have {} proxied connections at once", shared.limits.connections);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Either, Full};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::client::conn::http1::SendRequest;
 use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, TRANSFER_ENCODING, UPGRADE};
 use hyper::http::request::Parts;
@@ -26,6 +26,13 @@ use crate::{Action, Stream};
 
 /// Of MCP calls that are being read, beyond the limit of the call at hand.
 const MAX_HELD: u64 = 256 << 20;
+
+/// Many servers obey these in place of the method or the target that was decided.
+const OVERRIDES: [&str; 5] =
+    ["x-http-method", "x-http-method-override", "x-method-override", "x-original-url", "x-rewrite-url"];
+
+/// Held by whatever still carries a request's bytes, so that a reload can decide the request again.
+pub type Underway = Arc<Certified<Asking>>;
 
 type Outgoing = Request<Either<Upload, Full<Bytes>>>;
 
@@ -49,7 +56,7 @@ pub struct Allowed {
     /// It also bounds what the client may send after an upgrade.
     pub limit: Option<Limit>,
     /// `None` for a host that is not inspected, whose connection's certificate covers every request.
-    _certified: Option<Certified<Asking>>,
+    pub underway: Option<Underway>,
 }
 
 /// HTTP over a certified connection.
@@ -94,7 +101,7 @@ impl Inspection<'_> {
         let Self { visit, reach, scheme, target } = *self;
         if visit.shared.settings.proxy.as_ref().is_some_and(|proxy| !proxy.inspects(&reach.name)) {
             let request = Request::from_parts(head, Either::Left(upload));
-            return Ok(Allowed { request, limit: None, _certified: None });
+            return Ok(Allowed { request, limit: None, underway: None });
         }
         let method = head.method.as_str();
         if method.len() > 20 || !method.bytes().all(|byte| byte.is_ascii_uppercase()) {
@@ -102,6 +109,7 @@ impl Inspection<'_> {
         }
         varek_policy::check_target(target).map_err(|why| Refusal::new(Reason::MalformedRequest, why))?;
         draft.decision.resolved = request_object(method, scheme, &reach.name, reach.port, target);
+        check_overrides(&head)?;
         let url = format!("{scheme}://{reach}{}", target.split('?').next().unwrap_or_default());
         let rules = visit.shared.rules();
         let layers = rules
@@ -110,6 +118,9 @@ impl Inspection<'_> {
         if layers.is_some() {
             // Calls inside a WebSocket could not be decided.
             head.headers.remove(UPGRADE);
+            if head.method != Method::POST && !upload.is_end_stream() {
+                return Err(mcp::malformed("only a POST may have a body"));
+            }
         }
         let mut whole = None;
         if let Some(layers) = layers.filter(|_| head.method == Method::POST) {
@@ -139,16 +150,17 @@ impl Inspection<'_> {
         }
 
         let reason = if whole.is_some() { Reason::McpAllowed } else { Reason::RequestAllowed };
-        let _certified = Some(visit.allow(draft.clone(), permit, reason)?);
+        let underway = Arc::new(visit.allow(draft.clone(), permit, reason)?);
+        visit.shared.connections.begin(visit.id, &underway);
         let body = match whole {
             Some(bytes) => Either::Right(Full::new(bytes)),
             None => {
-                let has_body = !hyper::body::Body::is_end_stream(&upload);
-                let tally = has_body.then(|| Tally::new(visit.clone(), draft.clone()));
+                let has_body = !upload.is_end_stream();
+                let tally = has_body.then(|| Tally::new(visit.clone(), draft.clone(), underway.clone()));
                 Either::Left(Upload { limit: limit.clone(), tally, ..upload })
             }
         };
-        Ok(Allowed { request: Request::from_parts(head, body), limit, _certified })
+        Ok(Allowed { request: Request::from_parts(head, body), limit, underway: Some(underway) })
     }
 
     async fn read_call(
@@ -182,6 +194,16 @@ impl Inspection<'_> {
         head.headers.insert(CONTENT_LENGTH, held.0.len().into());
         Ok(Bytes::from_owner(held))
     }
+}
+
+fn check_overrides(head: &Parts) -> Result<(), Refusal> {
+    // Behind CGI and its heirs, `_` is the same as `-`.
+    let fold = |byte: u8| if byte == b'_' { b'-' } else { byte };
+    let overrides = |name: &str| OVERRIDES.iter().any(|known| known.bytes().eq(name.bytes().map(fold)));
+    head.headers.keys().find(|name| overrides(name.as_str())).map_or(Ok(()), |name| {
+        let why = format!("the header {name} asks for another method or target; send that request itself");
+        Err(Refusal::new(Reason::MalformedRequest, why))
+    })
 }
 
 /// A token that the agent brings to an MCP server must not be one for somewhere else.

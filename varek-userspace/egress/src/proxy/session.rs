@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use http_body_util::{Either, Full};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper::header::{CONNECTION, CONTENT_TYPE, HeaderValue, UPGRADE};
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
@@ -17,10 +17,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::JoinSet;
 use varek_evidence::Reason;
 
-use super::body::{Limit, Upload};
+use super::body::{Download, Limit, Upload};
 use super::dial::{Reach, Server, dial};
 use super::head::{Head, ambiguous, authority};
-use super::request::{Allowed, Inspection, Link};
+use super::request::{Allowed, Inspection, Link, Underway};
 use super::screen::{Findings, Screen};
 use super::visit::{Draft, Visit};
 use crate::refusal::Refusal;
@@ -30,7 +30,10 @@ use crate::{Action, Stream, lock};
 const NOT_FORWARDED: [&str; 7] =
     ["connection", "expect", "keep-alive", "proxy-authorization", "proxy-connection", "te", "trailer"];
 
-type Reply = Response<Either<Incoming, Full<Bytes>>>;
+/// A server may leave the body of these unread, and take it for the next request.
+const USUALLY_BODILESS: [&str; 5] = ["DELETE", "GET", "HEAD", "OPTIONS", "TRACE"];
+
+type Reply = Response<Either<Download, Full<Bytes>>>;
 
 pub struct Session {
     visit: Arc<Visit>,
@@ -49,6 +52,7 @@ struct Upgrade {
     sides: [OnUpgrade; 2],
     limit: Option<Limit>,
     draft: Draft,
+    _underway: Option<Underway>,
 }
 
 impl Session {
@@ -104,7 +108,14 @@ impl Session {
             Ok(allowed) => allowed,
             Err(refusal) => return Ok(refusal_reply(&self.visit.refuse(draft.clone(), refusal), &draft)),
         };
-        let (request, limit) = (&mut allowed.request, allowed.limit.take());
+        let (request, limit, _underway) =
+            (&mut allowed.request, allowed.limit.take(), allowed.underway.clone());
+        let is_last =
+            USUALLY_BODILESS.contains(&request.method().as_str()) && !request.body().is_end_stream();
+        if is_last {
+            request.headers_mut().remove(UPGRADE);
+            request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
         let client = request.headers().contains_key(UPGRADE).then(|| hyper::upgrade::on(&mut *request));
         if client.is_some() {
             request.headers_mut().insert(CONNECTION, HeaderValue::from_static("Upgrade"));
@@ -120,7 +131,7 @@ impl Session {
                 return cut.map(|refusal| refusal_reply(refusal, &draft)).ok_or(error);
             }
         };
-        *lock(&self.server) = Some(Ok(link));
+        *lock(&self.server) = (!is_last).then_some(Ok(link));
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let Some(client) = client else {
                 let refusal =
@@ -128,11 +139,11 @@ impl Session {
                 return Ok(refusal_reply(&self.visit.refuse(draft.clone(), refusal), &draft));
             };
             self.findings.upgraded.store(true, Ordering::Relaxed);
-            *lock(&self.upgrade) =
-                Some(Upgrade { sides: [client, hyper::upgrade::on(&mut response)], limit, draft });
+            let sides = [client, hyper::upgrade::on(&mut response)];
+            *lock(&self.upgrade) = Some(Upgrade { sides, limit, draft, _underway: _underway.clone() });
         }
         *response.version_mut() = Version::HTTP_11;
-        Ok(response.map(Either::Left))
+        Ok(response.map(|incoming| Either::Left(Download { incoming, _underway })))
     }
 
     async fn decide(&self, draft: &mut Draft, request: Request<Incoming>) -> Result<Allowed, Refusal> {
@@ -216,7 +227,7 @@ impl Session {
 
     async fn tunnel(
         &self,
-        Upgrade { sides: [client, server], limit, draft }: Upgrade,
+        Upgrade { sides: [client, server], limit, draft, _underway }: Upgrade,
     ) -> Result<(), crate::Failure> {
         let (client, server) = tokio::try_join!(client, server)?;
         let (mut from_client, mut to_client) = tokio::io::split(TokioIo::new(client));

@@ -243,3 +243,21 @@ fn a_dry_run_lets_through_all_but_what_the_ceiling_refuses() {
     run.refused("policy_match");
     server.received_only(&["/unknown"]);
 }
+
+#[test]
+fn a_reset_connection_cannot_take_the_announcement_of_its_ports_next_user() {
+    let server = Server::http();
+    let run = Setup::new().start(&policy("on", &[&server], ""));
+    let opening = hello(&[names(&["api.test"])], 4000);
+    let mut stranger = TcpStream::connect(run.proxy).unwrap();
+    let source = stranger.local_addr().unwrap();
+    stranger.write_all(&opening).unwrap();
+    let at_once = nix::libc::linger { l_onoff: 1, l_linger: 0 };
+    nix::sys::socket::setsockopt(&stranger, nix::sys::socket::sockopt::Linger, &at_once).unwrap();
+    drop(stranger);
+    run.egress.register(source, ([198, 18, 0, 1], server.port).into(), AGENT).unwrap();
+
+    assert_eq!(run.plain(&server).get("/yes").unwrap().status(), 200);
+    assert_eq!(server.connections(), 1);
+    server.received_only(&["/yes"]);
+}

@@ -79,6 +79,7 @@ fn a_call_that_a_server_could_read_otherwise_is_refused() {
         format!("\u{feff}{READ}"),
         String::new(),
         nested(62),
+        READ.replace("read", &"#".repeat((16 << 10) + 1)),
         READ.replace("2.0", "1.0"),
         READ.replace("7", "null"),
         READ.replace("tools/call", "tools/call#read"),
@@ -89,6 +90,7 @@ fn a_call_that_a_server_could_read_otherwise_is_refused() {
         READ.replace(":1}", r#":1,"name":2}"#),
         beside(r#""n\u0061me":"delete""#),
         beside(r#""Name":"delete""#),
+        beside(r#""name\u0000":"delete""#),
         beside(r#""uri":"delete""#),
         r#"{"jsonrpc":"2.0","id":1,"method":"tools/call","params":["delete"]}"#.into(),
         r#"{"jsonrpc":"2.0","id":1,"result":{}}"#.into(),
@@ -168,4 +170,35 @@ fn the_agents_own_token_must_be_for_this_server() {
     }
     server.received_only(&[]);
     assert_eq!([status(&unsigned(&url, FAR_FUTURE)), status("an-opaque-key")], [200; 2]);
+}
+
+#[test]
+fn a_uri_cannot_climb_out_of_its_rule() {
+    let server = Server::https();
+    let rules = "allow mcp https://api.test:PORT/mcp resources/read file:///a/**";
+    let run = Setup::new().start(&policy("inspect", &[&server], rules));
+    let read = |uri: &str| {
+        let call = json!({ "jsonrpc": "2.0", "id": 1, "method": "resources/read", "params": { "uri": uri } });
+        post(&run, &server, JSON, &call.to_string()).status()
+    };
+    for path in ["../b", "%2E%2e/b", "..%2Fb", r"..\b", "..%5cb", "./b", ".. ", "..?b", "..#b"] {
+        assert_eq!(read(&format!("file:///a/{path}")), 403, "{path}");
+        run.refused("malformed_request");
+    }
+    server.received_only(&[]);
+    assert_eq!(read("file:///a/.b/c..d/e%2Ff"), 200);
+}
+
+#[test]
+fn a_call_cannot_ride_on_another_method() {
+    let server = Server::https();
+    let run = Setup::new().start(&policy("inspect", &[&server], RULES));
+    let status =
+        |start, body: &str| run.inspected("api.test", &server).request(start, JSON, body.as_bytes()).status();
+    for start in ["GET /mcp", "DELETE /mcp", "PUT /mcp/"] {
+        assert_eq!(status(start, &READ.replace("read", "delete")), 403, "{start}");
+        run.refused("malformed_request");
+    }
+    assert_eq!(status("DELETE /mcp", ""), 200);
+    server.received_only(&["/mcp"]);
 }

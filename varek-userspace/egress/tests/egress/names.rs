@@ -156,3 +156,34 @@ fn a_name_that_rebinds_is_followed_but_not_to_a_forbidden_address() {
     assert_eq!((run.plain(&server).get("/").unwrap().status(), &*run.ask("db.test", A)), (403, "192.0.2.2"));
     assert!(forbidden.accept().is_err());
 }
+
+#[test]
+fn a_lookup_is_recorded_though_the_run_ends_before_its_answer() {
+    let (silent, mut setup) = (UdpSocket::bind("127.0.0.1:0").unwrap(), Setup::new());
+    setup.dns.address = silent.local_addr().unwrap();
+    let run = setup.start("allow host *.wild.test acknowledge=dns-channel");
+    let question = b"\0\x01\x01\0\0\x01\0\0\0\0\0\0\x06secret\x04wild\x04test\0\0\x01\0\x01";
+    UdpSocket::bind("127.0.0.1:0").unwrap().send_to(question, run.stub).unwrap();
+    silent.set_read_timeout(Some(PATIENCE)).unwrap();
+    silent.recv(&mut [0; 512]).unwrap();
+    run.egress.shut_down();
+    run.take(|event| matches!(event, Event::DnsQuestion(it) if it.name == "secret.wild.test" && it.upstream));
+}
+
+#[test]
+fn old_askers_are_forgotten_and_lose_their_rights() {
+    let setup = Setup::new();
+    setup.dns.set("a.wild.test", &["192.0.2.1"]);
+    let policy =
+        "allow host *.wild.test acknowledge=dns-channel\nallow exec /usr/bin/true subagent=tool confined";
+    let run = setup.start(policy);
+    let [old, new] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+    let others = (0..=u16::MAX).map(|port| ([127, 0, 0, 2], port).into());
+    for source in old.local_addr().into_iter().chain(others).chain(new.local_addr()) {
+        run.egress.register_asker(source, AGENT).unwrap();
+    }
+    // Orders are carried out in turn, so this one's report follows them all.
+    run.egress.reload(run.setup.subjects(policy)).unwrap();
+    run.take(|event| *event == Event::Reloaded);
+    assert_eq!([&old, &new].map(|socket| run.ask_from(socket, "a.wild.test", A)), [NONE, "192.0.2.1"]);
+}

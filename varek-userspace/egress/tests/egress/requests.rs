@@ -333,3 +333,64 @@ fn nothing_is_forwarded_once_it_cannot_be_recorded() {
     assert!(!client.get("/no").is_ok_and(|reply| reply.status() == 200));
     server.received_only(&["/yes"]);
 }
+
+#[test]
+fn a_header_cannot_replace_the_method_or_the_target() {
+    let server = Server::https();
+    let run = inspecting(&server, "allow request POST https://api.test:PORT/*");
+    let post = |path: &str, header: &str| {
+        run.inspected("api.test", &server).request(&format!("POST {path}"), &format!("{header}\r\n"), b"")
+    };
+    for header in [
+        "X-HTTP-Method-Override: DELETE",
+        "x_http_method_override: DELETE",
+        "X-HTTP-Method: DELETE",
+        "X-Method-Override: DELETE",
+        "X-Original-URL: /admin/users",
+        "X-Rewrite-URL: /admin/users",
+    ] {
+        assert_eq!(post("/no", header).status(), 403, "{header}");
+        run.refused("malformed_request");
+    }
+    assert_eq!(post("/yes", "X-Method: DELETE").status(), 200);
+    server.received_only(&["/yes"]);
+}
+
+#[test]
+fn a_body_that_a_server_may_not_read_ends_the_servers_connection() {
+    let server = Server::https();
+    let run = inspecting(&server, EVERYTHING);
+    let mut client = run.inspected("api.test", &server);
+    for (start, connections, asked) in [("POST /", 1, None), ("GET /", 1, Some("close")), ("POST /", 2, None)]
+    {
+        assert_eq!(client.request(start, "", b"body").text(), "body");
+        let request = server.requests().pop().unwrap();
+        assert_eq!((server.connections(), request.header("connection")), (connections, asked));
+    }
+}
+
+#[test]
+fn a_reload_ends_the_requests_that_it_no_longer_allows() {
+    let server = Server::start(trusted(), |request, wire| match request.word(1) {
+        "/old/stream" => say(wire, "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"),
+        _ if request.header("upgrade").is_none() => echo(request, wire),
+        _ => say(wire, format!("HTTP/1.1 101 Switching Protocols\r\n{UPGRADE}\r\n")),
+    });
+    let run = inspecting(&server, EVERYTHING);
+    let [mut kept, mut socket, mut idle, mut stream, mut upload] =
+        [(); 5].map(|()| run.inspected("api.test", &server));
+    assert_eq!(kept.request("GET /socket", UPGRADE, b"").status(), 101);
+    assert_eq!(socket.request("GET /old/socket", UPGRADE, b"").status(), 101);
+    assert_eq!(idle.get("/old/page").unwrap().status(), 200);
+    stream.write(format!("GET /old/stream HTTP/1.1\r\nHost: {}\r\n\r\n", stream.host)).unwrap();
+    assert_eq!(Message::read_head(&mut stream.wire).unwrap().status(), 200);
+    upload
+        .write(format!("PUT /old/file HTTP/1.1\r\nHost: {}\r\nContent-Length: 2\r\n\r\na", upload.host))
+        .unwrap();
+    eventually("the upload", || server.received().contains("/old/file").then_some(()));
+
+    let rules = format!("deny request * https://api.test:PORT/old/*\n{EVERYTHING}");
+    run.egress.reload(run.setup.subjects(&policy("inspect", &[&server], &rules))).unwrap();
+    assert_eq!([&mut socket, &mut stream, &mut upload].map(Client::is_closed), [true; 3]);
+    assert_eq!([kept.get("/a"), idle.get("/b")].map(|reply| reply.unwrap().status()), [200; 2]);
+}
