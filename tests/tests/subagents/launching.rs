@@ -11,6 +11,7 @@ fn a_confined_launch_is_refused_if_its_environment_names_code() {
         agent.expect(&format!(
             "run /usr/bin/env PYTHONPATH=. {SERVER} ping    -> ok 126
              run /usr/bin/env LD_LIBRARY_PATH=. {SERVER} ping -> ok 126
+             run /usr/bin/env HOME=$WORK {SERVER} ping      -> ok 126
              run /usr/bin/env COLOUR=blue {SERVER} env COLOUR -> ok 0 ok blue
              run /usr/bin/env PYTHONPATH=. $PROBE ping      -> ok 0 ok"
         ));

@@ -146,6 +146,7 @@ fn assemble(
     spec.backstop = (backend == Backend::Notify).then(|| subjects::backstop(&request.policy));
     (spec.tmp_size, spec.open_files) = (limits.tmp, limits.files);
     let mut start = describe(&spec, backend, &rules);
+    let home = spec.env.iter().rfind(|(name, _)| name == "HOME").map(|(_, home)| home.as_bytes().to_vec());
     let mut paused = varek_sandbox::start(spec)?;
     if needs_adoption {
         daemon.adopt(paused.agent_pid().as_raw())?;
@@ -184,7 +185,8 @@ fn assemble(
         recorder: live.scribe.clone(),
         egress: live.egress.clone().map(|egress| egress as _),
         hooks: errands.map(|hooks| Arc::new(hooks) as _),
-        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }.for_mediator(),
+        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }
+            .for_mediator(home.unwrap_or_default()),
     })?;
     Ok((paused, live, mediator))
 }

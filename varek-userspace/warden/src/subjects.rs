@@ -113,11 +113,12 @@ pub struct Nursery {
 
 impl Nursery {
     /// What the mediator needs, if the run declares any sub-agent.
-    pub fn for_mediator(self) -> Option<SubAgents> {
+    pub fn for_mediator(self, home: Vec<u8>) -> Option<SubAgents> {
         let rules = Some(self.scribe.desk().rules.clone()).filter(|rules| rules.has_subagents())?;
         Some(SubAgents {
             confined: rules.confined.iter().map(|it| (it.solver.clone(), it.checker.clone())).collect(),
             nursery: Arc::new(self),
+            home,
         })
     }
 }

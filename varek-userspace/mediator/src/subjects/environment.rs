@@ -12,9 +12,12 @@ const NAMES: &str = "GCONV_PATH GLIBC_TUNABLES OPENSSL_CONF OPENSSL_ENGINES OPEN
     CLASSPATH JAVA_TOOL_OPTIONS JDK_JAVA_OPTIONS _JAVA_OPTIONS DOTNET_STARTUP_HOOKS \
     LUA_PATH LUA_CPATH PHPRC PHP_INI_SCAN_DIR TCLLIBPATH";
 
-/// Why a confined program may not start with this environment, if it may not.
-pub fn code_in<'a>(mut entries: impl Iterator<Item = &'a [u8]>) -> Option<String> {
-    let name = display_safe(entries.find_map(naming_code)?);
+/// Why a confined program may not start with this environment, if it may not. Runtimes look for code beneath
+/// `HOME` too, so that must be the run's own.
+pub fn code_in<'a>(mut entries: impl Iterator<Item = &'a [u8]>, home: &[u8]) -> Option<String> {
+    let moved_home =
+        |entry: &[u8]| entry.strip_prefix(b"HOME=").filter(|it| *it != home).map(|_| &b"HOME"[..]);
+    let name = display_safe(entries.find_map(|entry| naming_code(entry).or(moved_home(entry)))?);
     Some(format!("{name} in its environment names code; launch it without"))
 }
 
