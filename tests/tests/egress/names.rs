@@ -100,6 +100,26 @@ fn a_refused_request_is_told_its_rule_and_a_dry_run_only_records_it() {
 }
 
 #[test]
+fn a_port_that_has_asked_the_resolver_cannot_be_taken_by_another_party() {
+    on_the_host(|site| {
+        let code = "import socket
+resolver = next(line.split()[1] for line in open('/etc/resolv.conf') if line.startswith('nameserver'))
+for port in 54, 53:
+    with socket.socket(type=socket.SOCK_DGRAM) as asker:
+        asker.connect((resolver, port))
+        source = asker.getsockname()
+    try:
+        socket.socket(type=socket.SOCK_DGRAM).bind(source)
+        print('free')
+    except OSError:
+        print('kept')";
+        let world = World::new(site);
+        let run = world.run(&format!("{NAMES}\nallow exec /usr/bin/true subagent=tool confined"));
+        assert_eq!(run.output(&["/usr/bin/python3", "-Ic", code]).exited(0).stdout, "free\nkept\n");
+    });
+}
+
+#[test]
 fn a_confined_sub_agent_has_names_of_its_own() {
     on_each_backend(|site| {
         let world = World::new(site);

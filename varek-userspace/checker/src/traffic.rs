@@ -12,10 +12,23 @@ const MAX_NAME: usize = 4095;
 const MAX_REQUEST: usize = 16 << 10;
 
 /// The blocks that no name reaches: first address and length.
-const SPECIAL_V4: [(u32, u32); 5] =
-    [(0, 8), (127 << 24, 8), (0xa9fe << 16, 16), (224 << 24, 3), (0x6464_64c8, 32)];
-const SPECIAL_V6: [(u128, u32); 4] =
-    [(0, 96), (0xfe80 << 112, 10), (0xff << 120, 8), (0xfd00_0ec2 << 96 | 0x254, 128)];
+const SPECIAL_V4: [(u32, u32); 7] = [
+    (0, 8),
+    (127 << 24, 8),
+    (0xa9fe << 16, 16),
+    (224 << 24, 3),
+    (0x6464_64c8, 32),
+    (0xa83f_8110, 32),
+    (0xc000_00c0, 32),
+];
+const SPECIAL_V6: [(u128, u32); 6] = [
+    (0, 96),
+    (0xfe80 << 112, 10),
+    (0xff << 120, 8),
+    (0xfd00_0ec2 << 96, 32),
+    (0xfd20_00ce << 96 | 0x254, 128),
+    (0xfd00_00c1 << 96 | 0xa9fe_a9fe, 128),
+];
 /// The blocks whose last 32 bits are an IPv4 address: mapped, and the two of NAT64.
 const HOLDING_V4: [(u128, u32); 3] = [(0xffff << 32, 96), (0x64_ff9b << 96, 96), (0x64_ff9b_0001 << 80, 48)];
 

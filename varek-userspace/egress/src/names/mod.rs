@@ -5,7 +5,7 @@ mod entry;
 mod lookup;
 pub mod stub;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
@@ -27,8 +27,8 @@ use crate::{Caller, Event, lock};
 const FIRST_SYNTHETIC: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// Names in one run, whatever the budgets; fewer than there are synthetic addresses.
 const MAX_NAMES: usize = 130_000;
-/// More than one address has ports. The agent could otherwise ask from each address of its loopback network.
-const MAX_ASKERS: usize = 1 << 16;
+/// Far fewer than the mediator keeps the ports of, so that no other party can ask from a known one.
+const MAX_ASKERS: usize = 256;
 const LOOKUPS_AHEAD_AT_ONCE: usize = 64;
 const SWEEP: Duration = Duration::from_secs(10);
 
@@ -41,7 +41,7 @@ pub struct Names {
     generation: AtomicU64,
     /// The last generation that is in the warden's view.
     pub seen: watch::Sender<u64>,
-    askers: Mutex<HashMap<SocketAddr, Caller>>,
+    askers: Mutex<VecDeque<(SocketAddr, Caller)>>,
 }
 
 /// What a question cost its wildcard.
@@ -82,10 +82,13 @@ impl Names {
     /// A forgotten asker is an unknown one, which may look up only what every subject may.
     pub fn add_asker(&self, source: SocketAddr, caller: Caller) {
         let mut askers = lock(&self.askers);
-        if askers.len() >= MAX_ASKERS {
-            askers.clear();
-        }
-        askers.insert(crate::canonical(source), caller);
+        askers.truncate(MAX_ASKERS - 1);
+        askers.push_front((crate::canonical(source), caller));
+    }
+
+    fn asker(&self, source: SocketAddr) -> Option<Caller> {
+        let source = crate::canonical(source);
+        lock(&self.askers).iter().find(|(known, _)| *known == source).map(|(_, caller)| *caller)
     }
 
     fn next_generation(&self) -> u64 {

@@ -16,7 +16,7 @@ use super::{Cost, charge, host_name, resolve, synthetic};
 use crate::refusal::Refusal;
 use crate::rules::Permit;
 use crate::shared::Shared;
-use crate::{DnsQuestion, Event, lock};
+use crate::{DnsQuestion, Event};
 
 const TTL: u32 = 30;
 /// Questions that wait for a server. Further ones are dropped, as a busy resolver would.
@@ -156,7 +156,7 @@ fn reach<'a>(
     if shared.is_revoked() {
         return Err(Refusal::revoked());
     }
-    let (rules, asker) = (shared.rules(), lock(&shared.names.askers).get(&crate::canonical(from)).copied());
+    let (rules, asker) = (shared.rules(), shared.names.asker(from));
     let subjects = asker.map_or(rules.subjects(), |asker| asker.subject..asker.subject + 1);
     let (mut best, mut everyone, mut refusal) = (None::<(Permit<_>, bool)>, true, refused());
     for subject in subjects {

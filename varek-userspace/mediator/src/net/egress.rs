@@ -14,7 +14,10 @@ use varek_sys::mediate::sockets;
 
 use super::socket::Socket;
 use crate::judge::Claim;
-use crate::request::{Reply, Request};
+use crate::request::{Reply, Request, lock};
+
+/// More than the resolver remembers, with those on their way to it.
+const HELD_ASKERS: usize = 1024;
 
 /// The mediator's way to the egress process. It is called from the same threads as [`crate::Recorder`].
 pub trait Egress: Send + Sync {
@@ -158,6 +161,12 @@ impl Request<'_> {
         let egress = self.run.network.egress.as_ref().filter(|egress| egress.doors().resolver == to)?;
         (!socket.is_stream()).then(|| {
             sockets::connect(socket.as_fd(), address)?;
+            if self.run.parted().is_some() {
+                // It knows an asker by its port, which another party could take once the socket had closed.
+                let mut askers = lock(&self.run.network.askers);
+                askers.truncate(HELD_ASKERS - 1);
+                askers.push_front(socket.fd.try_clone().map_err(|_| Errno::ENOBUFS)?);
+            }
             egress.announce(socket.local_address()?, to, self.visitor()).map_err(|_| Errno::ECONNREFUSED)?;
             Ok(Reply::Value(0))
         })

@@ -9,6 +9,7 @@ mod send;
 mod socket;
 mod unix;
 
+use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex};
 
@@ -30,6 +31,8 @@ pub struct Network {
     egress: Option<Arc<dyn Egress>>,
     published: Mutex<ip::Published>,
     own_unix: Mutex<unix::OwnSockets>,
+    /// The latest sockets to have asked the resolver.
+    askers: Mutex<VecDeque<OwnedFd>>,
 }
 
 struct Private {
@@ -50,7 +53,13 @@ impl Network {
                 diag: Diag::new(sock_diag),
             }),
         };
-        Ok(Self { private, egress, published: Mutex::default(), own_unix: Mutex::default() })
+        Ok(Self {
+            private,
+            egress,
+            published: Mutex::default(),
+            own_unix: Mutex::default(),
+            askers: Mutex::default(),
+        })
     }
 
     /// The run's own network, if the socket belongs to it.

@@ -77,7 +77,7 @@ impl Run {
     }
 
     /// The run's subjects, if any of them is confined.
-    fn parted(&self) -> Option<&Subjects> {
+    pub fn parted(&self) -> Option<&Subjects> {
         self.subjects.as_ref().filter(|subjects| !subjects.confined.is_empty())
     }
 }

@@ -91,13 +91,25 @@ pub fn mcp_object(url: &str, method: &str, name: &str) -> String {
 
 /// Whether only a numeric rule can reach the address: this host, link-local, multicast and metadata services.
 pub fn is_special(address: IpAddr) -> bool {
-    let special =
-        |v4: Ipv4Addr| matches!(v4.octets(), [0 | 127 | 224.., ..] | [169, 254, ..] | [100, 100, 100, 200]);
+    // Alibaba's, Azure's and Oracle's metadata services lie outside link-local space.
+    let special = |v4: Ipv4Addr| {
+        matches!(
+            v4.octets(),
+            [0 | 127 | 224.., ..]
+                | [169, 254, ..]
+                | [100, 100, 100, 200]
+                | [168, 63, 129, 16]
+                | [192, 0, 0, 192]
+        )
+    };
     match address.to_canonical() {
         IpAddr::V4(v4) => special(v4),
         IpAddr::V6(v6) => match v6.segments() {
             [0, 0, 0, 0, 0, 0, ..] | [0xfe80..=0xfebf | 0xff00.., ..] => true,
-            [0xfd00, 0xec2, 0, 0, 0, 0, 0, 0x254] => true,
+            // AWS's, Google's and Oracle's.
+            [0xfd00, 0xec2, ..]
+            | [0xfd20, 0xce, 0, 0, 0, 0, 0, 0x254]
+            | [0xfd00, 0xc1, 0, 0, 0, 0, 0xa9fe, 0xa9fe] => true,
             [0x64, 0xff9b, 0, 0, 0, 0, ..] | [0x64, 0xff9b, 1, ..] => special((v6.to_bits() as u32).into()),
             _ => false,
         },
