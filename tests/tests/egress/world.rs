@@ -133,6 +133,10 @@ pub fn python() -> Option<(String, String)> {
 }
 
 pub fn python_with(packages: &[&str]) -> Option<(String, String)> {
+    if varek_tests::in_vm() && varek_tests::count(0, 1) == 0 {
+        skip("Python's packages take minutes to import under emulation; set VAREK_TEST_FULL=1");
+        return None;
+    }
     let has_packages = |python: &PathBuf| {
         let probe = format!("from importlib.metadata import version; [*map(version, {packages:?})]");
         Command::new(python).args(["-c", &probe]).output().is_ok_and(|output| output.status.success())

@@ -196,9 +196,7 @@ impl Args {
 
     fn in_vms(&self, built: &[Executable]) -> Result<Vec<Outcome>> {
         let varek = Path::new(vm::GUEST_VAREK);
-        let mut env = self.env(varek, "bpf,notify");
-        env.push(("VAREK_DEBUG_OBJECT".into(), ebpf::build_debug()?.into()));
-        env.push(("CASE_TIMEOUT_SCALE".into(), EMULATION_SLOWDOWN.into()));
+        let debug_object = ebpf::build_debug()?;
         let tests =
             built.iter().filter(|it| it.is_test && (it.belongs_to(BEHAVIOUR) || it.belongs_to(VM_ONLY)));
         let suite = suites::command(tests.map(|test| test.path.clone()), &self.filter)?;
@@ -206,8 +204,13 @@ impl Args {
         let mut cases = self.cases(varek, "bpf");
         let mut guests = Vec::new();
         for series in Series::chosen(self.kernel).into_iter().rev() {
+            // The guest that has the cases to run leaves `notify` to the other and to this host.
+            let is_busy = cases.is_some() && !self.full && self.kernel.is_none();
+            let mut env = self.env(varek, if is_busy { "bpf" } else { "bpf,notify" });
+            env.push(("VAREK_DEBUG_OBJECT".into(), debug_object.clone().into()));
+            env.push(("CASE_TIMEOUT_SCALE".into(), EMULATION_SLOWDOWN.into()));
             let command = cases.take().map_or_else(|| suite.clone(), |cases| one_then_other(&suite, &cases));
-            let job = Job { command, folder: workspace::root().join(BEHAVIOUR), env: env.clone() };
+            let job = Job { command, folder: workspace::root().join(BEHAVIOUR), env };
             let usual = Machine::new(series);
             guests.push((
                 if self.full { Machine { smp: 2, timeout: FULL_TIMEOUT_S, ..usual } } else { usual },
