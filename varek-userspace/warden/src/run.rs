@@ -40,6 +40,7 @@ pub struct Ended {
 
 /// Runs the command to its end. The caller must have one thread.
 pub fn run(request: &Request) -> Result<Ended, Error> {
+    varek_sys::process::share_heaps();
     let mut spec = request.spec()?;
     let egress = Started::for_run(request)?.inspect(|egress| egress.furnish(&mut spec));
     let Admitted { daemon, rules, table, opened, lease, mut notes } = admit(request)?;

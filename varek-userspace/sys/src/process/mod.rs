@@ -9,3 +9,12 @@ pub use confine::*;
 pub use descriptors::*;
 pub use lifecycle::*;
 pub use signals::*;
+
+/// Has all threads share two heaps. Each would otherwise keep the most that it ever needed, and threads come and go.
+pub fn share_heaps() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the arguments are integers, and the call takes the allocator's lock.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 2)
+    };
+}
