@@ -36,10 +36,16 @@ impl Conf {
     fn parse(path: &Path, text: &str) -> Result<Self, Failure> {
         let mut values = HashMap::new();
         for (line, number) in text.lines().map(str::trim).zip(1..) {
-            if line.is_empty() || line.starts_with('#') {
+            let fault = |why: String| Err(format!("{}:{number}: {why}", path.display()).into());
+            if line.contains('\r') {
+                return fault("a line ends in a bare carriage return; save the file with LF or CRLF".into());
+            }
+            let starts_comment = |at: usize| at == 0 || line[..at].ends_with([' ', '\t']);
+            let comment = line.match_indices('#').map(|(at, _)| at).find(|&at| starts_comment(at));
+            let line = line[..comment.unwrap_or(line.len())].trim_end();
+            if line.is_empty() {
                 continue;
             }
-            let fault = |why: String| Err(format!("{}:{number}: {why}", path.display()).into());
             let (key, rest) = line.split_at(line.find(['=', ' ', '\t']).unwrap_or(line.len()));
             let (key, value) = (key.to_lowercase(), rest.trim_start().trim_start_matches('=').trim());
             if !KEYS.contains(&key.as_str()) {
@@ -84,4 +90,12 @@ fn settings_are_read_as_people_write_them() {
     ] {
         assert!(parse(text).err().unwrap().starts_with(why), "{text}");
     }
+}
+
+#[test]
+fn a_comment_may_follow_a_value_and_a_bare_carriage_return_is_named() {
+    let parse = |text| Conf::parse(Path::new("conf"), text).map_err(|error| error.to_string());
+    let conf = parse("# stores\r\naws_region = eu-west-1\t# near\r\nvault_ca = a#b\r\n").unwrap();
+    assert_eq!((conf.get("aws_region"), conf.get("vault_ca")), (Some("eu-west-1"), Some("a#b")));
+    assert!(parse("# stores\raws_region = x\r").is_err_and(|why| why.starts_with("conf:1: a line ends")));
 }
