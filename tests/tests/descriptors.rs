@@ -1,11 +1,27 @@
 //! Held and inherited descriptors, `/proc` and `/dev/fd`: reopening gains nothing.
 
-use varek_tests::on_each_backend;
+use varek_tests::{Backend, on_each_backend};
 
 const RULES: &str = "
 deny path $WORK/closed/
 deny path $WORK/frozen/ write
 ";
+
+#[test]
+fn the_hooks_take_no_more_inherited_descriptors_than_they_can_guard() {
+    on_each_backend(|site| {
+        let holding = |count| {
+            let open = format!("for n in {{1..{count}}}; do exec {{fd}}</dev/null; done; exec \"$0\" \"$@\"");
+            site.run("").under(&["bash", "-c", &open]).shell("true")
+        };
+        holding(100).exited(0);
+        if site.backend == Backend::Bpf {
+            holding(130).exited(125).said("close some");
+        } else {
+            holding(130).exited(0);
+        }
+    });
+}
 
 #[test]
 fn a_path_descriptor_confers_nothing() {

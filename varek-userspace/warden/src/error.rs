@@ -2,6 +2,8 @@
 
 use std::io;
 
+use varek_common::run::MAX_INHERITED;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -24,6 +26,8 @@ pub enum Error {
         "`network shared` needs the `bpf` backend, and {0}. Remove that line to use the run's own network"
     )]
     SharedNetwork(String),
+    #[error("the command would inherit {0} descriptors, and the hooks can guard {MAX_INHERITED}; close some")]
+    TooManyInherited(usize),
     #[error("no live run has that id; `varek runs` lists them")]
     NoSuchRun,
     #[error("several live runs have ids that start like that; give more digits")]

@@ -149,6 +149,9 @@ fn assemble(
     let mut start = describe(&spec, backend, &rules);
     let home = spec.env.iter().rfind(|(name, _)| name == "HOME").map(|(_, home)| home.as_bytes().to_vec());
     let mut paused = varek_sandbox::start(spec)?;
+    if backend == Backend::Bpf && paused.inherited().len() > varek_common::run::MAX_INHERITED {
+        return Err(Error::TooManyInherited(paused.inherited().len()));
+    }
     if needs_adoption {
         daemon.adopt(paused.agent_pid().as_raw())?;
     }
