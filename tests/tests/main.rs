@@ -1,15 +1,18 @@
 //! The behaviour of the `varek` binary. Each test runs on every backend in `VAREK_TEST_BACKENDS`.
 
 mod advice;
+mod approvals;
 mod bad_input;
 mod creation;
 mod descriptors;
 mod differential;
+mod disposable;
 mod egress;
 mod evidence;
 mod farm;
 mod files;
 mod folder_cache;
+mod identity;
 mod job;
 mod launches;
 mod lifecycle;

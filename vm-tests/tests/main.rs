@@ -1,5 +1,6 @@
 //! What needs root in a machine of its own: mounts, cgroups, the daemon's death, and the loaded programs.
 
+mod containers;
 mod daemon;
 mod farm;
 mod mounts;

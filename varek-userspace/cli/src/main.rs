@@ -1,11 +1,15 @@
 //! The `varek` binary: arguments and printing only.
 
 mod bench;
+mod container;
 mod daemon;
+mod disposable;
 mod egress;
 mod evidence;
 mod host;
+mod identity;
 mod live;
+mod node;
 mod plan;
 mod policy;
 mod run;

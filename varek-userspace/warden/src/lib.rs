@@ -5,12 +5,15 @@
 
 mod aliases;
 mod backend;
+pub mod container;
 mod control;
+pub mod disposable;
 mod doctor;
 mod egress;
 mod error;
 mod gate;
 mod hooks;
+pub mod identity;
 mod inherited;
 mod kernel;
 mod limits;

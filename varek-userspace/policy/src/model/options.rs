@@ -23,6 +23,9 @@ pub struct Options {
     /// `for=`. In every other subject's layers the rule keeps its place, but has no patterns and no other option.
     #[serde(skip_serializing_if = "Option::is_none", rename = "for")]
     pub subject: Option<String>,
+    /// The rule was written with `ask`: it is a deny until someone approves the call.
+    #[serde(skip_serializing_if = "is_default")]
+    pub ask: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

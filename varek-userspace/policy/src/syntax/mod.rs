@@ -30,7 +30,7 @@ pub const MAX_RULES: usize = 200_000;
 const MAX_PATTERN_BYTES: usize = 128 << 20;
 
 const VERBS: &[(&str, Verb)] = &[("allow", Verb::Allow), ("deny", Verb::Deny)];
-const UNSUPPORTED: &[&str] = &["ask", "trust", "step_up", "defer"];
+const UNSUPPORTED: &[&str] = &["trust", "step_up", "defer"];
 
 /// The rules of a text, one for each rule line and in their order. The file system is not consulted, so there are
 /// no variables, includes or derived rules.
@@ -77,6 +77,7 @@ impl Importer for NoImports {
 #[derive(Clone, Copy)]
 enum Statement {
     Rule(Verb),
+    Ask,
     Import(Import),
     Expect,
     Require,
@@ -92,6 +93,7 @@ enum Statement {
 const STATEMENTS: &[(&str, Statement)] = &[
     ("allow", Statement::Rule(Verb::Allow)),
     ("deny", Statement::Rule(Verb::Deny)),
+    ("ask", Statement::Ask),
     ("include", Statement::Import(Import::File)),
     ("use", Statement::Import(Import::Profile)),
     ("expect", Statement::Expect),
@@ -145,8 +147,11 @@ impl Document {
         let mut import = None;
         let (chosen, declared) = (&mut self.chosen, &mut self.declared);
         match words.choose("statement", STATEMENTS)? {
-            Statement::Rule(verb) => {
-                let rule = rule::parse(verb, words, origin, declared)?;
+            statement @ (Statement::Rule(_) | Statement::Ask) => {
+                let rule = match statement {
+                    Statement::Rule(verb) => rule::parse(verb, words, origin, declared)?,
+                    _ => rule::parse_ask(words, origin, declared)?,
+                };
                 self.pattern_bytes += weight(&rule);
                 self.rules.push(rule);
             }

@@ -46,6 +46,13 @@ pub(super) fn parse(
     Ok(rule)
 }
 
+/// An `ask` rule is a deny that an answer can lift.
+pub(super) fn parse_ask(words: &mut Words, origin: Origin, declared: &mut Declared) -> Result<Rule, Fault> {
+    let mut rule = parse(Verb::Deny, words, origin, declared)?;
+    rule.options.ask = true;
+    Ok(rule)
+}
+
 /// Gives the rule its patterns, and a `host` rule its real kind.
 fn read_constant(rule: &mut Rule, words: &mut Words) -> Result<Word, Fault> {
     let (matcher, constant) = matcher_and_constant(words)?;

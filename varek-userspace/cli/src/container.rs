@@ -1,0 +1,1 @@
+//! Confining a container from outside.

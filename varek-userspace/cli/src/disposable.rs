@@ -1,0 +1,1 @@
+//! `varek diff`, `apply` and `discard`.

@@ -1,0 +1,1 @@
+//! The options of `varek run` that say for whom it acts.

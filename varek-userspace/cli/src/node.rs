@@ -1,0 +1,1 @@
+//! `varek node`.

@@ -1,0 +1,1 @@
+//! Copy-on-write workspaces: their changes, patches and application.

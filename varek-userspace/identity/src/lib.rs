@@ -1,0 +1,1 @@
+//! On whose behalf a run acts: tokens and SVIDs.

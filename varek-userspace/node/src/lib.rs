@@ -1,0 +1,1 @@
+//! Node mode: the NRI plugin and the Kubernetes resources.
