@@ -2,7 +2,7 @@
 
 use crate::syntax::Document;
 use crate::syntax::directive::limit_slots;
-use crate::{Lookups, Network, Proxy, Record, Settings};
+use crate::{Lookups, Network, Proxy, Record, Settings, Trust};
 
 impl Document {
     pub fn settings(&self) -> Settings {
@@ -16,6 +16,9 @@ impl Document {
             credentials: declared.credentials.iter().map(|(credential, _)| credential.clone()).collect(),
             subagents: declared.subagents.iter().map(|(subagent, _)| subagent.clone()).collect(),
             require_plan: declared.require_plan,
+            require_user: declared.require_user,
+            trust: Vec::from_iter((declared.trust != Trust::default()).then(|| declared.trust.clone())),
+            mcp_resources: declared.mcp_resources.clone(),
         }
     }
 }
@@ -47,6 +50,9 @@ pub fn bound(run: &mut Settings, mut ceiling: Settings) -> Vec<String> {
         *asked = Some(asked.map_or(most, |asked| asked.min(most)));
     }
     run.require_plan |= ceiling.require_plan;
+    run.require_user |= ceiling.require_user;
+    run.trust.extend(ceiling.trust.into_iter().map(|trust| Trust { is_ceiling: true, ..trust }));
+    run.mcp_resources.append(&mut ceiling.mcp_resources);
     match (&mut run.proxy, ceiling.proxy) {
         (Some(own), ceiling) => bound_proxy(own, ceiling.unwrap_or_default(), &mut overruled),
         (own @ None, ceiling) => *own = ceiling,

@@ -7,6 +7,7 @@ mod question;
 mod rule;
 mod settings;
 mod subject;
+mod trust;
 
 pub use egress::*;
 pub use options::*;
@@ -15,3 +16,4 @@ pub use question::*;
 pub use rule::*;
 pub use settings::*;
 pub use subject::*;
+pub use trust::*;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Credential, Proxy, SubAgent};
+use crate::{Credential, McpResource, Proxy, SubAgent, Trust};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Settings {
@@ -21,6 +21,15 @@ pub struct Settings {
     /// Only a run that is held to a plan may start.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub require_plan: bool,
+    /// Only a run with a verified user may start.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub require_user: bool,
+    /// Of each layer that has such lines: the policy's, then the ceilings'.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub trust: Vec<Trust>,
+    /// The policy's and the ceilings'.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mcp_resources: Vec<McpResource>,
 }
 
 /// What `limit` lines ask for; `None` where there is none.

@@ -6,7 +6,7 @@ use super::traffic::Server;
 use super::url::{Url, port, server_url};
 use crate::error::Fault;
 use crate::links::as_path;
-use crate::{Credential, Origin, Proxy, Store, SubAgent};
+use crate::{Credential, McpResource, Origin, Proxy, Store, SubAgent, Trust};
 
 const DEFAULT_PORTS: [u16; 2] = [80, 443];
 const MAX_PORTS: usize = 16;
@@ -26,9 +26,12 @@ pub(crate) struct Declared {
     pub passthrough: Vec<(String, Origin)>,
     pub credentials: Vec<(Credential, Origin)>,
     pub subagents: Vec<(SubAgent, Origin)>,
-    /// Of each request or MCP rule.
+    /// Of each request or MCP rule, and each `trust mcp-resource`.
     pub servers: Vec<(Origin, Server)>,
     pub require_plan: bool,
+    pub require_user: bool,
+    pub trust: Trust,
+    pub mcp_resources: Vec<McpResource>,
 }
 
 #[derive(Clone, Copy)]
@@ -145,7 +148,7 @@ fn unique<'a>(
     Err(word.fault(format!("`{name}` is already declared at {file}:{line}")))
 }
 
-fn room(count: usize, most: usize, what: &str, word: &Word) -> Result<(), Fault> {
+pub(super) fn room(count: usize, most: usize, what: &str, word: &Word) -> Result<(), Fault> {
     if count < most { Ok(()) } else { Err(word.fault(format!("more than {most} {what}"))) }
 }
 

@@ -1,7 +1,7 @@
 //! `require`, and the lines that choose settings.
 
+use super::declare::Declared;
 use super::lexer::Words;
-use super::unsupported;
 use crate::error::Fault;
 use crate::{Limits, Lookups, Network, Record};
 
@@ -22,12 +22,17 @@ pub(crate) const LOOKUPS: &[(&str, Lookups)] =
     &[("decide", Lookups::Decide), ("strict", Lookups::Strict), ("pass", Lookups::Pass)];
 pub(crate) const NETWORK: &[(&str, Network)] = &[("private", Network::Private), ("shared", Network::Shared)];
 
-pub(crate) fn require(words: &mut Words, plan: &mut bool) -> Result<(), Fault> {
-    if let Some(word) = words.peek().filter(|word| word.is("on-behalf-of")) {
-        return Err(unsupported(word, &format!("require {}", word.text())));
-    }
-    if words.choose("requirement", &[("warden", false), ("plan", true)])? {
-        *plan = true;
+type Requirement = fn(&mut Declared) -> &mut bool;
+
+const REQUIREMENTS: &[(&str, Option<Requirement>)] = &[
+    ("warden", None),
+    ("plan", Some(|declared| &mut declared.require_plan)),
+    ("on-behalf-of", Some(|declared| &mut declared.require_user)),
+];
+
+pub(crate) fn require(words: &mut Words, declared: &mut Declared) -> Result<(), Fault> {
+    if let Some(requirement) = words.choose("requirement", REQUIREMENTS)? {
+        *requirement(declared) = true;
         return Ok(());
     }
     let word = words.need("a level such as 1.35")?;

@@ -12,6 +12,7 @@ mod rule;
 pub(crate) mod server;
 mod tenants;
 pub(crate) mod traffic;
+mod trust;
 pub(crate) mod url;
 
 use std::sync::Arc;
@@ -30,7 +31,7 @@ pub const MAX_RULES: usize = 200_000;
 const MAX_PATTERN_BYTES: usize = 128 << 20;
 
 const VERBS: &[(&str, Verb)] = &[("allow", Verb::Allow), ("deny", Verb::Deny)];
-const UNSUPPORTED: &[&str] = &["trust", "step_up", "defer"];
+const UNSUPPORTED: &[&str] = &["step_up", "defer"];
 
 /// The rules of a text, one for each rule line and in their order. The file system is not consulted, so there are
 /// no variables, includes or derived rules.
@@ -88,6 +89,7 @@ enum Statement {
     Proxy,
     Credential,
     McpServer,
+    Trust,
 }
 
 const STATEMENTS: &[(&str, Statement)] = &[
@@ -105,6 +107,7 @@ const STATEMENTS: &[(&str, Statement)] = &[
     ("proxy", Statement::Proxy),
     ("credential", Statement::Credential),
     ("mcp", Statement::McpServer),
+    ("trust", Statement::Trust),
 ];
 
 impl Document {
@@ -160,7 +163,8 @@ impl Document {
             Statement::Credential => declared.credential(words, origin)?,
             Statement::Import(kind) => import = Some((kind, words.need("a name")?)),
             Statement::Expect => self.expectations.push(expectation(words, origin)?),
-            Statement::Require => directive::require(words, &mut declared.require_plan)?,
+            Statement::Require => directive::require(words, declared)?,
+            Statement::Trust => trust::parse(words, origin, declared)?,
             Statement::Limit => directive::limit(words, &mut chosen.limits)?,
             Statement::Record => _ = chosen.record.get_or_insert(words.choose("setting", directive::RECORD)?),
             Statement::Lookups => {

@@ -73,8 +73,7 @@ fn a_fault_names_its_line_and_cause() {
             .to_string()
             .starts_with("p:1: this file is saved as UTF-16")
     );
-    let unsupported =
-        ["ask path /a", "trust spiffe a bundle /a", "require on-behalf-of", "require warden 1.36"];
+    let unsupported = ["step_up path /a", "defer path /a", "require warden 1.36"];
     let faults = [
         ("alow path /a", "did you mean `allow`"),
         ("allow path gob /a", "did you mean `glob`"),
@@ -105,6 +104,19 @@ fn a_fault_names_its_line_and_cause() {
         ("limit memory 2 GB", "one word too many"),
         ("limit pids 1.000", "whole number"),
         ("limit time 0", "above zero"),
+        ("require on-behalf", "on-behalf-of"),
+        ("trust isuer https://a.com audience b", "did you mean `issuer`"),
+        ("trust issuer http://a.com audience b", "only in `https://`"),
+        ("trust issuer https://a.com", "line ends"),
+        ("trust issuer https://a.com?x audience b", "no query"),
+        ("trust issuer https://u@a.com audience b", "no user"),
+        ("trust issuer https://a.com audience b jwks http://a.com/k", "only in `https://`"),
+        ("trust issuer https://a.com audience b c", "jwks"),
+        ("trust spiffe spiffe://a.org bundle /a", "not a trust domain"),
+        ("trust spiffe a.org bundle a.pem", "absolute path"),
+        ("trust mcp-resource http://a.com/mcp", "only in `https://`"),
+        ("trust mcp-resource https://a.com/*", "no wildcard"),
+        ("trust mcp-resource https://a.com/mcp", "needs `proxy inspect`"),
         ("expect deny read a", "not absolute"),
         ("allow path /a\x1b[2J", "control character"),
     ];
@@ -126,6 +138,31 @@ fn a_variable_is_never_a_pattern() {
     assert!(allows(&policy, Access::Read, host.expand("@/[ab]* ${HOME}\"/x.c").as_bytes()));
     assert!(!allows(&policy, Access::Read, host.expand("@/a ${HOME}\"/x.c").as_bytes()));
     assert!(allows(&policy, Access::Read, host.expand("@/home/a b/c").as_bytes()));
+}
+
+#[test]
+fn trust_and_requirements_are_kept_for_each_layer() {
+    let host = Host::new();
+    let own = [
+        "trust issuer https://a.com/ audience \"my app\" jwks https://k.a.com/keys?p=1",
+        "trust spiffe a.org bundle /etc/a.pem",
+    ];
+    let resource = "proxy inspect\ntrust mcp-resource https://a.com/mcp";
+    let mut request = host.with_policy(&format!("{}\n{resource}", own.join("\r\n")));
+    assert!(!host.expect(&request, "").settings.require_user);
+
+    let outer = "trust issuer https://127.0.0.1:8443 audience b";
+    host.write("@/ceiling", &format!("REQUIRE On-Behalf-Of\n{outer}\n{resource} AUDIENCE c"));
+    request.ceiling = Some(host.path("@/ceiling"));
+    let settings = host.expect(&request, "").settings;
+    let layers: Vec<(_, Vec<_>)> =
+        settings.trust.iter().map(|it| (it.is_ceiling, it.lines().collect())).collect();
+    assert_eq!(layers, [(false, own.map(String::from).into()), (true, vec![outer.into()])]);
+    let audiences: Vec<_> = settings.mcp_resources.iter().map(|it| it.audience.as_deref()).collect();
+    assert_eq!((settings.require_user, audiences), (true, vec![None, Some("c")]));
+
+    let lines = |count| parse_layer(Role::Policy, "p", format!("{outer}\n").repeat(count).as_bytes());
+    assert!(lines(8).is_ok() && lines(9).unwrap_err().to_string().starts_with("p:9: more than 8"));
 }
 
 #[test]
