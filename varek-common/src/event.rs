@@ -41,7 +41,8 @@ pub const PLACE_NUMBERS: u32 = 1 << 24;
 pub const PLACE_WINDOW: u32 = 1 << 15;
 /// In place of a number: the root folder, `/`.
 pub const ROOT: u32 = u32::MAX;
-/// In place of a number: the name is the 16 bytes of an address, and the flags are its port.
+/// In place of a number: the name is the 16 bytes of an address and then its [`naming`](crate::named::Entry::naming),
+/// and the flags are its port.
 pub const ADDRESS: u32 = u32::MAX - 1;
 /// In place of a number: the object has no path in the run. If the run inherited it, the name's first word is one
 /// more than its descriptor.

@@ -3,9 +3,11 @@
 
 mod action;
 pub mod address;
+pub mod container;
 pub mod event;
 pub mod flags;
 pub mod kernel;
+pub mod named;
 pub mod ring;
 pub mod run;
 pub mod table;

@@ -34,7 +34,10 @@ pub struct Run {
     pub lost: u64,
     /// Whether the first command has been launched.
     pub launched: u64,
-    pub padding: [u64; 2],
+    /// In a container: the [`Fingerprint`](crate::container::Fingerprint) that its runtime's processes must enter with.
+    pub entrant: u64,
+    /// In a container: the IPv4 address of its own resolver, or 0.
+    pub resolver: u64,
 }
 
 pub mod mode {
@@ -47,6 +50,8 @@ pub mod mode {
     pub const REVOKED: u64 = 1 << 4;
     /// The run's cgroup may hold others, each with a [`Subject`](super::Subject).
     pub const SUBJECTS: u64 = 1 << 5;
+    /// A runtime made the run, and its first process is the agent.
+    pub const CONTAINER: u64 = 1 << 6;
 }
 
 /// One run under one table. A hook reads it once, so no call sees two policies; and no ticket is issued twice,

@@ -10,7 +10,7 @@ use varek_common::event::{
 };
 use varek_common::kernel::Field;
 use varek_common::ring::SLACK_BYTES;
-use varek_common::run::Ticket;
+use varek_common::run::{Ticket, mode};
 
 use crate::cache::{self, Folder, Place};
 use crate::kernel::{Kernel, Path, Raw, Typed, is_detached, is_private_clone};
@@ -152,6 +152,7 @@ struct Link {
     parent: Raw,
     len: u64,
     /// A process's folder in `/proc`, which is spelt `self`. The run's init keeps its `1`, which the keystone denies.
+    /// A container has none: its first process is the agent.
     is_process: bool,
 }
 
@@ -177,7 +178,7 @@ impl Climb {
     fn link(&self) -> Link {
         let dentry = self.at.dentry;
         let parent = dentry.follow(Field::DentryParent);
-        let is_process = parent == self.mount_root && is_process_folder(dentry.0) != 0;
+        let is_process = parent == self.mount_root && is_process_folder(self.ticket, dentry.0) != 0;
         let len = if is_process { 4 } else { dentry.get::<u32>(Field::DentryNameLen).into() };
         Link { parent, len, is_process }
     }
@@ -203,11 +204,12 @@ impl Climb {
 
 #[unsafe(no_mangle)]
 #[inline(never)]
-extern "C" fn is_process_folder(dentry: u64) -> u32 {
+extern "C" fn is_process_folder(ticket: u64, dentry: u64) -> u32 {
     let dentry = Raw(dentry);
     let is_number = || {
         let [first, second] = dentry.follow(Field::DentryName).read::<[u8; 2]>();
-        first.is_ascii_digit() && (first, second) != (b'1', 0)
+        let has_no_init = || Run::with(Ticket(ticket)).is_some_and(|run| run.has(mode::CONTAINER));
+        first.is_ascii_digit() && ((first, second) != (b'1', 0) || has_no_init())
     };
     (dentry.is_in_procfs() && is_number()).into()
 }

@@ -8,6 +8,7 @@
 
 mod cache;
 mod climb;
+mod containers;
 mod estate;
 mod hooks;
 mod kernel;

@@ -1,9 +1,11 @@
 //! The maps, and the values that the daemon fixes at load.
 
 use aya_ebpf::bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC, BPF_F_RDONLY_PROG};
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, InodeStorage, LruHashMap, RingBuf};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, InodeStorage, LpmTrie, LruHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
+use varek_common::container::Container;
 use varek_common::kernel::{Field, Offsets, SHIFTING_HOOKS};
+use varek_common::named;
 use varek_common::ring::Memory;
 use varek_common::run::{
     Estate, Grant, GrantKey, Host, LinkMark, RUN_SLOTS, Run, SUBJECT_ENTRIES, Subject, TABLE_SLOTS,
@@ -26,9 +28,16 @@ pub static BELLS: ArrayOfMaps<RingBuf<u64, 4096>, RUN_SLOTS> = ArrayOfMaps::new(
 #[btf_map]
 pub static ESTATES: ArrayOfMaps<Array<Estate, 1>, RUN_SLOTS> = ArrayOfMaps::new();
 #[btf_map]
+pub static ADDRESSES: ArrayOfMaps<LpmTrie<[u32; 7], u32, { named::MAX_ENTRIES }>, RUN_SLOTS> =
+    ArrayOfMaps::new();
+#[btf_map]
 pub static GRANTS: LruHashMap<GrantKey, Grant, 8192> = LruHashMap::new();
 #[btf_map]
 pub static SUBJECTS: HashMap<u64, Subject, SUBJECT_ENTRIES, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+#[btf_map]
+pub static CONTAINERS: HashMap<u64, Container, RUN_SLOTS, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
+#[btf_map]
+pub static BRANCHES: Array<u64, RUN_SLOTS, { BPF_F_MMAPABLE as usize }> = Array::new();
 #[btf_map]
 pub static LINK_MARKS: InodeStorage<LinkMark> = InodeStorage::new();
 #[btf_map]

@@ -4,10 +4,12 @@ use aya_ebpf::helpers::generated::{
     bpf_get_current_ancestor_cgroup_id, bpf_get_current_pid_tgid, bpf_ktime_get_ns,
 };
 use varek_common::Action;
+use varek_common::address::Endpoint;
 use varek_common::event::{DECISION, DecisionRecord, Outcome, PLACE_NUMBERS, PLACE_WINDOW, first_word};
 use varek_common::run::{self, RUNS_CGROUP_LEVEL, Ticket, mode};
 
 use crate::cache::Place;
+use crate::containers::{UNCONFINED, container_slot, levels_beneath};
 use crate::machine::{Word, word};
 use crate::maps::{RUNS, runs_cgroup};
 use crate::object::Object;
@@ -23,20 +25,35 @@ pub const REFUSE: Answer = -Outcome::NotSatisfied.errno();
 /// Runs `decide` if the caller belongs to a run. A process in a run's cgroup with no slot is refused everything.
 #[inline(always)]
 pub fn confine(decide: impl FnOnce(Run) -> Answer) -> Answer {
+    confine_call(false, decide)
+}
+
+/// A launch is the one call of a container's runtime that may be the container's to decide.
+#[inline(always)]
+pub fn confine_call(is_launch: bool, decide: impl FnOnce(Run) -> Answer) -> Answer {
     // SAFETY: the helper takes a number and touches none of our memory.
     let ancestor = |level| unsafe { bpf_get_current_ancestor_cgroup_id(level) };
-    if ancestor(RUNS_CGROUP_LEVEL) != runs_cgroup() {
-        return PASS;
-    }
-    let cgroup = ancestor(RUNS_CGROUP_LEVEL + 1);
-    let Some(slot) = RUNS.get_ptr_mut(run::slot_of(cgroup)) else { return REFUSE };
+    let branch = ancestor(RUNS_CGROUP_LEVEL);
+    let slot = if branch == runs_cgroup() {
+        let cgroup = ancestor(RUNS_CGROUP_LEVEL + 1);
+        match RUNS.get_ptr_mut(run::slot_of(cgroup)) {
+            Some(slot) if cgroup != 0 && word!(slot, cgroup).get() == cgroup => slot,
+            _ => return REFUSE,
+        }
+    } else {
+        let found = match levels_beneath(branch) {
+            0 => return PASS,
+            levels => container_slot(levels, is_launch.into()),
+        };
+        match RUNS.get_ptr_mut(found as u32) {
+            Some(slot) => slot,
+            None => return if found == UNCONFINED { PASS } else { REFUSE },
+        }
+    };
     let mut run = Run { slot, ticket: Ticket(0) };
-    if cgroup == 0 || run.cgroup().get() != cgroup {
-        return REFUSE;
-    }
     run.ticket = Ticket(run.current_ticket().get());
     if run.has(mode::SUBJECTS) {
-        run.ticket = Ticket(subject_ticket(cgroup, run.ticket.0));
+        run.ticket = Ticket(subject_ticket(run.cgroup().get(), run.ticket.0));
         if run.ticket.0 == subjects::NONE {
             return REFUSE;
         }
@@ -67,6 +84,7 @@ macro_rules! words {
 
 impl Run {
     words!(cgroup: cgroup, current_ticket: ticket, mode: mode, places: places, lost: lost, launched: launched);
+    words!(entrant: entrant, resolver: resolver);
 
     /// For global functions, which take only numbers.
     #[inline(always)]
@@ -77,6 +95,14 @@ impl Run {
     #[inline(always)]
     pub fn has(self, mode: u64) -> bool {
         self.mode().get() & mode != 0
+    }
+
+    /// Whether a container's own resolver listens there. Other runs reach theirs through their private network.
+    #[inline(always)]
+    pub fn is_resolver(self, address: [u8; 16], port: u16) -> bool {
+        let resolver = self.resolver().get() as u32;
+        let own = Endpoint::v4(resolver.to_be_bytes(), 53);
+        resolver != 0 && port == own.port && u128::from_le_bytes(address) == u128::from_le_bytes(own.address)
     }
 
     /// Records a decision and gives the hook's answer. A call whose record finds no room is refused.

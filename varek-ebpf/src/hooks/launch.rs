@@ -12,11 +12,12 @@ use varek_common::table::Rights;
 use super::files::OPENED_TO_LAUNCH;
 use super::pointer;
 use crate::climb::{As, Failure, climb};
+use crate::containers::fits_container;
 use crate::estate;
 use crate::kernel::{Kernel, Path, Typed, is_private_clone};
 use crate::maps::{GRANTS, offset};
 use crate::object::Object;
-use crate::run::{Answer, PASS, Run, confine};
+use crate::run::{Answer, PASS, Run, confine, confine_call};
 use crate::table::WORD_ALLOWED;
 
 const PROT_EXEC: u64 = 4;
@@ -24,12 +25,16 @@ const PROT_EXEC: u64 = 4;
 /// Runs for a script, and then for each interpreter.
 #[lsm(hook = "bprm_check_security")]
 fn bprm_check_security(context: LsmContext) -> Answer {
-    confine(|run| {
-        let path = Path::of_file(pointer(&context, 0).follow(Field::BinprmFile));
+    confine_call(true, |run| {
+        let file = pointer(&context, 0).follow(Field::BinprmFile);
+        let path = Path::of_file(file);
         let mut object = Object::nowhere();
         let is_first = run.launched().get() == 0;
         let outcome = match rights(run, &mut object, path) {
             Err(outcome) => outcome,
+            Ok(_) if run.has(mode::CONTAINER) && fits_container(file.address(), run.entrant().get()) == 0 => {
+                Outcome::NoGrant
+            }
             Ok(rights) if run.has(mode::LAUNCH_BY_GRANT) => {
                 let may_be_granted = is_first || rights.include(Rights::GRANTED_LAUNCH);
                 match may_be_granted && spend_grant(run, path.inode().raw().get(Field::InodeNumber)) {

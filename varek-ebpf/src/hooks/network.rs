@@ -1,11 +1,13 @@
 //! Connections, addressed sends and listeners.
 
+use aya_ebpf::btf_maps::lpm_trie;
 use aya_ebpf::macros::lsm;
 use aya_ebpf::programs::LsmContext;
 use varek_common::Action;
 use varek_common::address::{Endpoint, KEY_LEN};
 use varek_common::event::{ADDRESS, Outcome};
 use varek_common::kernel::Field;
+use varek_common::named::{self, Key};
 use varek_common::run::{Ticket, mode};
 use varek_common::table::Rights;
 
@@ -14,6 +16,7 @@ use crate::cache::Place;
 use crate::estate::under_every_name;
 use crate::kernel::{Kernel, Path, Raw, Typed};
 use crate::machine::Step;
+use crate::maps::ADDRESSES;
 use crate::object::Object;
 use crate::run::{Answer, PASS, REFUSE, Run, confine};
 use crate::subjects::is_kin;
@@ -183,20 +186,56 @@ fn decide(run: Run, action: Action, endpoint: Option<Endpoint>) -> Answer {
     let Some(Endpoint { address, port }) = endpoint else {
         return run.conclude(action, 0, &object, Outcome::Unresolved);
     };
+    if action != Action::Bind && run.is_resolver(address, port) {
+        return PASS;
+    }
     let address = u128::from_le_bytes(address);
     (object.name[0], object.name[1], object.place) = (address as u64, (address >> 64) as u64, ADDRESS);
-    let rights = Rights(address_rights(run.ticket.0, object.name[0], object.name[1], port.into()));
-    let right = if action == Action::Bind { Rights::LISTEN } else { Rights::CONNECT };
-    let outcome = if rights.include(right) { Outcome::Satisfied } else { Outcome::NotSatisfied };
+    let entry = address_entry(run.ticket.0, object.name[0], object.name[1], port.into(), action);
+    object.name[2] = entry.naming().into();
+    let outcome = if entry.allows() { Outcome::Satisfied } else { Outcome::NotSatisfied };
     run.conclude(action, port.into(), &object, outcome)
+}
+
+/// Names decide a connect to an address that they hold. They can keep a send from it, but cannot allow one.
+#[inline(always)]
+fn address_entry(ticket: u64, low: u64, high: u64, port: u32, action: Action) -> named::Entry {
+    let (entry, right) = match action {
+        Action::Bind => (named::Entry::UNNAMED, Rights::LISTEN),
+        _ => (named::Entry(named_entry(ticket, low, high, port)), Rights::CONNECT),
+    };
+    if entry != named::Entry::UNNAMED && (action == Action::Connect || !entry.allows()) {
+        return entry;
+    }
+    let is_allowed = Rights(address_rights(ticket, low, high, port)).include(right);
+    named::Entry::new(if is_allowed { entry.naming() } else { 0 }, is_allowed)
+}
+
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn named_entry(ticket: u64, low: u64, high: u64, port: u32) -> u32 {
+    type TrieKey = lpm_trie::Key<[u32; 7]>;
+    const _: () = assert!(size_of::<TrieKey>() == size_of::<Key>());
+    let entry = || {
+        let addresses = ADDRESSES.get(Ticket(ticket).berth())?;
+        // SAFETY: the two keys have one size and no padding, and any bytes make a valid one.
+        let find = |key: Key| addresses.get(unsafe { &*(&raw const key).cast::<TrieKey>() }).copied();
+        let book = find(Key::ticket(Ticket(ticket)))?;
+        find(Key::ports(book, joined(low, high, port), u16::BITS))
+    };
+    entry().unwrap_or(named::Entry::UNNAMED.0)
+}
+
+/// Global functions take only numbers.
+#[inline(always)]
+fn joined(low: u64, high: u64, port: u32) -> Endpoint {
+    Endpoint { address: (u128::from(high) << 64 | u128::from(low)).to_le_bytes(), port: port as u16 }
 }
 
 #[unsafe(no_mangle)]
 #[inline(never)]
 extern "C" fn address_rights(ticket: u64, low: u64, high: u64, port: u32) -> u32 {
-    let key =
-        Endpoint { address: (u128::from(high) << 64 | u128::from(low)).to_le_bytes(), port: port as u16 }
-            .key_words();
+    let key = joined(low, high, port).key_words();
     let piece = [key[0], key[1], key[2], key[3], key[4], 0];
     const _: () = assert!(size_of::<Piece>() == 6 * 8);
     Entry::after(Ticket(ticket), FROM_NO_ADDRESS, piece.as_ptr().cast(), KEY_LEN as u64, 0).rights().0

@@ -1,12 +1,12 @@
-//! Berths: a ring, its bell and a list of mounts, in one slot of their shelves.
+//! Berths: a ring, its bell, a list of mounts and a map of named addresses, in one slot of their shelves.
 //!
-//! Making one takes three RCU grace periods, longer than all the rest of a run's start, so a few are kept ready.
+//! Making one takes RCU grace periods, longer than all the rest of a run's start, so a few are kept ready.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
-use varek_common::ring;
 use varek_common::run::{Estate, RUN_SLOTS};
+use varek_common::{named, ring};
 use varek_sys::bpf::{Map, MapKind};
 
 use crate::error::{Doing, Error};
@@ -16,17 +16,23 @@ use crate::shelf::Shelf;
 pub const RING: MapKind = MapKind::Shared { bytes: size_of::<ring::Memory>() };
 pub const BELL: MapKind = MapKind::Ring { bytes: 4096 };
 pub const ESTATE: MapKind = MapKind::Array { value_size: size_of::<Estate>(), entries: 1 };
+pub const ADDRESSES: MapKind = MapKind::Trie {
+    key_size: size_of::<named::Key>(),
+    value_size: size_of::<named::Entry>(),
+    entries: named::MAX_ENTRIES,
+};
 const SPARES: usize = 4;
 
 pub struct Berth {
     pub slot: u32,
     pub ring: Map,
     pub bell: Map,
+    pub addresses: Map,
 }
 
 pub struct Berths {
-    /// Of rings, bells and lists of mounts.
-    shelves: [Shelf; 3],
+    /// Of rings, bells, lists of mounts and named addresses.
+    shelves: [Shelf; 4],
     state: Mutex<State>,
 }
 
@@ -38,7 +44,7 @@ struct State {
 
 impl Berths {
     /// Keeps the berths of live runs, and clears the others away.
-    pub fn new(shelves: [Shelf; 3], taken: HashSet<u32>) -> Result<Arc<Self>, Error> {
+    pub fn new(shelves: [Shelf; 4], taken: HashSet<u32>) -> Result<Arc<Self>, Error> {
         for shelf in &shelves {
             shelf.clear_all_but(|slot| taken.contains(&slot))?;
         }
@@ -56,9 +62,21 @@ impl Berths {
     }
 
     pub fn release(&self, slot: u32) -> Result<(), Error> {
-        self.shelves.iter().try_for_each(|shelf| shelf.clear(slot))?;
+        self.on_each_shelf(|_, shelf| shelf.clear(slot))?;
         lock(&self.state).taken.remove(&slot);
         Ok(())
+    }
+
+    /// Side by side, so that the changes share their grace periods.
+    fn on_each_shelf(&self, change: impl Fn(usize, &Shelf) -> Result<(), Error> + Sync) -> Result<(), Error> {
+        let change = |index: usize| change(index, &self.shelves[index]);
+        std::thread::scope(|scope| {
+            let start = |index| std::thread::Builder::new().spawn_scoped(scope, move || change(index));
+            let threads: Vec<_> = (0..self.shelves.len()).map(start).collect();
+            threads.into_iter().enumerate().try_for_each(|(index, thread)| {
+                thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| change(index))
+            })
+        })
     }
 
     fn restock(self: &Arc<Self>) {
@@ -82,16 +100,16 @@ impl Berths {
         let ring = Map::create(RING).doing("create the run's ring")?;
         let bell = Map::create(BELL).doing("create the ring's bell")?;
         let estate = Map::create(ESTATE).doing("create the run's list of mounts")?;
+        let addresses = Map::create(ADDRESSES).doing("create the run's map of named addresses")?;
         let free = {
             let taken = &mut lock(&self.state).taken;
             (0..RUN_SLOTS as u32).find(|&slot| taken.insert(slot))
         };
         let slot = free.ok_or_else(|| Error::Refused("this host has no room for another ring".into()))?;
-        let filled = self
-            .shelves
-            .iter()
-            .zip([&ring, &bell, &estate])
-            .try_for_each(|(shelf, map)| shelf.put(slot, map));
-        filled.map(|()| Berth { slot, ring, bell }).or_else(|error| self.release(slot).and(Err(error)))
+        let filled =
+            self.on_each_shelf(|index, shelf| shelf.put(slot, [&ring, &bell, &estate, &addresses][index]));
+        filled
+            .map(|()| Berth { slot, ring, bell, addresses })
+            .or_else(|error| self.release(slot).and(Err(error)))
     }
 }

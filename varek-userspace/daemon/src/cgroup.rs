@@ -18,7 +18,7 @@ use crate::{Backend, Home};
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
 const CPU_PERIOD_US: u64 = 100_000;
 const DEFAULT_PIDS: u64 = 16_384;
-const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const REMOVAL_PATIENCE: Duration = Duration::from_secs(60);
 
 /// The cgroup that holds one backend's runs. The hooks confine whatever lies beneath the `bpf` one.
 pub struct Runs {
@@ -68,8 +68,7 @@ impl Runs {
     }
 
     pub fn create(&self, warden: i32) -> Result<Cgroup, Error> {
-        let start =
-            Process::of(warden).ok_or(io::ErrorKind::NotFound).doing("examine the run's warden")?.start;
+        let start = Process::start_of(warden)?;
         let mut names = (0..1000).map(|attempt| self.path.join(format!("run-{warden}-{start}-{attempt}")));
         let path =
             names.find(|path| !path.exists()).ok_or(io::ErrorKind::AlreadyExists).doing("name a cgroup")?;
@@ -133,8 +132,7 @@ impl Runs {
             let name = entry.file_name().into_string().ok()?;
             let mut parts = name.strip_prefix("run-")?.split('-');
             let (pid, start): (i32, u64) = (parts.next()?.parse().ok()?, parts.next()?.parse().ok()?);
-            let warden = Process::of(pid).filter(|process| process.start == start && !process.is_zombie);
-            Some((Cgroup::at(entry.path()).ok()?, warden.map(|_| pid)))
+            Some((Cgroup::at(entry.path()).ok()?, Process::lives(pid, start).then_some(pid)))
         };
         fs::read_dir(&self.path).into_iter().flatten().flatten().filter_map(run).collect()
     }
@@ -146,7 +144,7 @@ impl Runs {
 }
 
 /// The limits that a cgroup and those above it set, in the units of [`Limits`].
-fn ceilings(cgroup: &Path, controller: &str) -> impl Iterator<Item = u64> {
+pub(crate) fn ceilings(cgroup: &Path, controller: &str) -> impl Iterator<Item = u64> {
     cgroup.ancestors().filter_map(move |cgroup| {
         let text = fs::read_to_string(cgroup.join(format!("{controller}.max"))).ok()?;
         let mut numbers = text.split_whitespace().map(|word| word.parse::<u64>().ok());
@@ -172,7 +170,7 @@ fn unenforceable(controller: &str) -> Error {
     ))
 }
 
-fn tree() -> Option<&'static Path> {
+pub(crate) fn tree() -> Option<&'static Path> {
     let is_v2 =
         |path: &&Path| statfs(*path).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC);
     ["/sys/fs/cgroup", "/sys/fs/cgroup/unified"].map(Path::new).into_iter().find(is_v2)
@@ -186,12 +184,14 @@ fn has_word(list: &str, word: &str) -> bool {
 #[derive(Clone)]
 pub struct Cgroup {
     pub(crate) path: PathBuf,
-    id: u64,
+    pub(crate) id: u64,
+    /// A container's, which is its runtime's to remove.
+    pub(crate) is_foreign: bool,
 }
 
 impl Cgroup {
     pub(crate) fn at(path: PathBuf) -> io::Result<Self> {
-        Ok(Self { id: fs::metadata(&path)?.ino(), path })
+        Ok(Self { id: fs::metadata(&path)?.ino(), path, is_foreign: false })
     }
 
     pub fn id(&self) -> u64 {
@@ -204,7 +204,10 @@ impl Cgroup {
 
     /// Opens a control file for writing.
     pub(crate) fn open(&self, file: &str) -> Result<File, Error> {
-        File::options().write(true).open(self.path.join(file)).doing(format_args!("open the run's {file}"))
+        let opened = File::options().write(true).open(self.path.join(file));
+        let opened =
+            if self.is_foreign && self.has_gone() { Err(io::ErrorKind::NotFound.into()) } else { opened };
+        opened.doing(format_args!("open the run's {file}"))
     }
 
     pub(crate) fn write(&self, file: &str, text: &str) -> Result<(), Error> {
@@ -247,8 +250,11 @@ impl Cgroup {
         folders.flat_map(|entry| Self::at(entry.path())).collect()
     }
 
-    /// Kills whatever is left inside, and removes the cgroup.
+    /// Kills whatever is left inside, and removes the cgroup unless it is a container's.
     pub fn destroy(&self) -> Result<(), Error> {
+        if self.is_foreign {
+            return self.empty();
+        }
         let (mut waited, mut pause) = (Duration::ZERO, Duration::from_millis(1));
         loop {
             match remove_tree(&self.path) {
@@ -289,6 +295,14 @@ pub(crate) struct Process {
 }
 
 impl Process {
+    pub fn start_of(warden: i32) -> Result<u64, Error> {
+        Ok(Self::of(warden).ok_or(io::ErrorKind::NotFound).doing("examine the run's warden")?.start)
+    }
+
+    pub fn lives(pid: i32, start: u64) -> bool {
+        Self::of(pid).is_some_and(|process| process.start == start && !process.is_zombie)
+    }
+
     fn of(pid: i32) -> Option<Self> {
         let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
         // The command's name may hold anything, so count fields from its closing bracket.

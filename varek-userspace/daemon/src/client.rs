@@ -12,7 +12,7 @@ use varek_policy::Limits;
 
 use crate::cgroup::{Cgroup, Runs, without_cgroup};
 use crate::error::{Doing, Error};
-use crate::protocol::{Channel, Envelope, Offer, Reply, Request, SubAgent, TableKey, VERSION};
+use crate::protocol::{Channel, Entrance, Envelope, Offer, Reply, Request, SubAgent, TableKey, VERSION};
 use crate::{Backend, Home, Report, nested};
 
 /// Covers waiting behind other runs' tables on a busy host.
@@ -57,6 +57,7 @@ pub struct Handles {
     pub freezer: File,
     pub ring: OwnedFd,
     pub bell: OwnedFd,
+    pub addresses: OwnedFd,
 }
 
 impl Opened {
@@ -121,11 +122,18 @@ impl Nest {
 #[derive(Clone)]
 pub struct Client {
     home: Home,
+    /// Whether it starts a daemon when there is none.
+    may_start: bool,
 }
 
 impl Client {
     pub fn new(home: Home) -> Self {
-        Self { home }
+        Self { home, may_start: geteuid().is_root() }
+    }
+
+    /// For a container's warden, whose network and cgroup are no place for the node's daemon.
+    pub fn never_starting(home: Home) -> Self {
+        Self { home, may_start: false }
     }
 
     pub fn home(&self) -> &Home {
@@ -154,21 +162,49 @@ impl Client {
             Some(_) => self.call_or_start(request, table, &[]),
             None => self.call(&envelope(request), None, &[], PATIENCE),
         };
-        let (ticket, limits, descriptors) = match answer {
-            Ok((Reply::Opened { ticket, limits }, descriptors)) => (Ticket(ticket), limits, descriptors),
-            Ok(_) => return Err(unexpected()),
-            Err(Error::NoDaemon) if table.is_none() => return self.open_alone(limits),
-            Err(error) => return Err(error),
-        };
+        match answer {
+            Err(Error::NoDaemon) if table.is_none() => self.open_alone(limits),
+            answer => self.opened(answer?, table.is_some()),
+        }
+    }
+
+    /// Begins this process's run in the cgroup of a container's first process, where nothing can now be launched.
+    pub fn claim(&self, init: i32, limits: &Limits) -> Result<(), Error> {
+        self.call(&envelope(Request::Claim { init, limits: *limits }), None, &[], PATIENCE).map(drop)
+    }
+
+    /// Puts the container that this process has claimed under a table.
+    pub fn open_container(
+        &self,
+        table: &TableSource,
+        mode: u64,
+        limits: &Limits,
+        entrance: Entrance,
+    ) -> Result<(Opened, Lease), Error> {
+        let request = Request::OpenContainer { table: table.offer(), mode, limits: *limits, entrance };
+        self.opened(self.call_or_wait(request, Some(table), &[])?, true)
+    }
+
+    fn opened(
+        &self,
+        (reply, descriptors): (Reply, Vec<OwnedFd>),
+        is_on_bpf: bool,
+    ) -> Result<(Opened, Lease), Error> {
+        let Reply::Opened { ticket, limits } = reply else { return Err(unexpected()) };
         let mut descriptors = descriptors.into_iter();
         let cgroup = descriptors.next();
-        let hooks = <[OwnedFd; 3]>::try_from(Vec::from_iter(descriptors)).ok();
-        let hooks = hooks.map(|[freezer, ring, bell]| Handles { freezer: freezer.into(), ring, bell });
-        if hooks.is_some() != table.is_some() {
+        let hooks = <[OwnedFd; 4]>::try_from(Vec::from_iter(descriptors)).ok();
+        let hooks = hooks.map(|[freezer, ring, bell, addresses]| Handles {
+            freezer: freezer.into(),
+            ring,
+            bell,
+            addresses,
+        });
+        if hooks.is_some() != is_on_bpf {
             return Err(unexpected());
         }
-        let lease = Lease { client: self.clone(), is_on_bpf: table.is_some(), own: None };
-        Ok((Opened { ticket, limits, cgroup, hooks }, lease))
+        let lease = Lease { client: self.clone(), is_on_bpf, own: None };
+        Ok((Opened { ticket: Ticket(ticket), limits, cgroup, hooks }, lease))
     }
 
     /// Root makes the run's cgroup itself, where one would enforce anything.
@@ -214,7 +250,7 @@ impl Client {
     }
 
     fn call_or_wait(&self, request: Request, table: Option<&TableSource>, files: &[BorrowedFd]) -> Answer {
-        if geteuid().is_root() {
+        if self.may_start {
             return self.call_or_start(request, table, files);
         }
         let (request, began) = (envelope(request), Instant::now());
@@ -230,7 +266,7 @@ impl Client {
         let (request, began) = (envelope(request), Instant::now());
         loop {
             match self.call(&request, table, files, PATIENCE) {
-                Err(Error::NoDaemon) if geteuid().is_root() && began.elapsed() < PATIENCE => {
+                Err(Error::NoDaemon) if self.may_start && began.elapsed() < PATIENCE => {
                     self.start_daemon()?
                 }
                 answer => return answer,

@@ -37,6 +37,21 @@ impl Home {
         self.runtime_dir.join("daemon.sock")
     }
 
+    /// Where container runtimes hand over their seccomp listeners.
+    pub fn listener_socket(&self) -> PathBuf {
+        self.runtime_dir.join("seccomp.sock")
+    }
+
+    /// Root's alone. It holds what is staged for containers, and their wardens' sockets.
+    pub fn containers_dir(&self) -> PathBuf {
+        self.runtime_dir.join("containers")
+    }
+
+    /// Where a container's warden is sent its seccomp listeners.
+    pub fn warden_socket(&self, warden: i32) -> PathBuf {
+        self.containers_dir().join(format!("warden-{warden}.sock"))
+    }
+
     /// Locked for as long as the daemon lives.
     pub(crate) fn pid_file(&self) -> PathBuf {
         self.runtime_dir.join("daemon.pid")

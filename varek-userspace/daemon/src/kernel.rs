@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use varek_common::run::{RUN_SLOTS, TABLE_SLOTS, Ticket, slot_of};
 
-use crate::berths::{BELL, Berth, Berths, ESTATE, RING};
+use crate::berths::{ADDRESSES, BELL, Berth, Berths, ESTATE, RING};
 use crate::cgroup::{Cgroup, Runs};
+use crate::containers::Containers;
 use crate::programs::Programs;
 use crate::shelf::Shelf;
 use crate::slots::Slots;
@@ -20,9 +21,10 @@ pub struct Kernel {
     pub tables: Tables,
     pub subjects: Subjects,
     pub cgroups: Runs,
-    berths: Arc<Berths>,
+    pub containers: Containers,
+    pub berths: Arc<Berths>,
     /// The run slots that belong to a cgroup, whether or not they are filled.
-    taken: Mutex<HashSet<u32>>,
+    pub taken: Mutex<HashSet<u32>>,
 }
 
 impl Kernel {
@@ -37,10 +39,11 @@ impl Kernel {
                 ("RINGS", RING, RUN_SLOTS),
                 ("BELLS", BELL, RUN_SLOTS),
                 ("ESTATES", ESTATE, RUN_SLOTS),
+                ("ADDRESSES", ADDRESSES, RUN_SLOTS),
             ];
-            let [tables, rings, bells, estates] =
+            let [tables, rings, bells, estates, addresses] =
                 shelves.map(|(name, member, entries)| Shelf::open(&folder, name, member, entries));
-            Ok((tables?, [rings?, bells?, estates?], Programs::attach(home, &cgroups, object)?))
+            Ok((tables?, [rings?, bells?, estates?, addresses?], Programs::attach(home, &cgroups, object)?))
         };
         let (tables, shelves, programs) = attach().inspect_err(|_: &Error| leave_host(home, &cgroups))?;
         let slots = Slots::new(&programs)?;
@@ -54,13 +57,19 @@ impl Kernel {
                 None => cgroup.destroy().unwrap_or_else(|error| eprintln!("varek: {error}")),
             }
         }
-        let taken: HashSet<u32> = tickets.iter().map(|ticket| ticket.run_slot()).collect();
+        let (containers, live) = Containers::recover(&programs, &slots)?;
+        tickets.extend(live.iter().filter_map(|(cgroup, _)| slots.ticket_of(cgroup.id())));
+        survivors.extend(live);
+        let taken: HashSet<u32> = survivors.iter().map(|(cgroup, _)| slots.slot_of(cgroup.id())).collect();
         slots.close_all_but(|slot| taken.contains(&slot));
         let (subjects, nested) =
             Subjects::recover(programs.map("SUBJECTS")?, survivors.iter().map(|run| &run.0))?;
         let tables = Tables::new(tables, tickets.iter().chain(&nested).map(|ticket| ticket.table_slot()))?;
         let berths = Berths::new(shelves, tickets.iter().map(|ticket| ticket.berth()).collect())?;
-        Ok((Self { programs, slots, tables, subjects, cgroups, berths, taken: taken.into() }, survivors))
+        Ok((
+            Self { programs, slots, tables, subjects, cgroups, containers, berths, taken: taken.into() },
+            survivors,
+        ))
     }
 
     /// Makes a run's cgroup, confined by a table that the caller has acquired and now gives up. Returns its berth too.
@@ -98,7 +107,12 @@ impl Kernel {
         if let Some(ticket) = ticket {
             self.berths.release(ticket.berth()).and(self.tables.release(ticket.table_slot()))?;
         }
-        lock(&self.taken).remove(&slot_of(cgroup.id()));
+        let slot = self.slots.slot_of(cgroup.id());
+        if cgroup.is_foreign && destroyed.is_ok() {
+            self.slots.unassign(cgroup.id());
+            self.containers.release(cgroup.id())?;
+        }
+        lock(&self.taken).remove(&slot);
         destroyed
     }
 
@@ -121,7 +135,7 @@ impl Kernel {
 
 /// Detaches the hooks, unless a run might still depend on them.
 pub fn leave_host(home: &Home, cgroups: &Runs) {
-    if cgroups.is_empty() {
+    if cgroups.is_empty() && !Containers::are_left(home) {
         Programs::unpin(home);
         cgroups.remove();
     }

@@ -6,11 +6,14 @@ mod berths;
 mod btf;
 pub mod cgroup;
 mod client;
+mod containers;
 mod credentials;
 mod error;
+mod foreign;
 mod home;
 mod http;
 mod kernel;
+mod listeners;
 mod metrics;
 mod nested;
 mod programs;
@@ -27,7 +30,7 @@ pub use client::{Client, Handles, Lease, Nest, Opened, TableSource, start_notice
 pub use error::Error;
 pub use home::{Home, LIVE_FOLDER};
 pub use metrics::{LATENCY_BOUNDS_US, Report, VerdictCount};
-pub use protocol::{Backend, Channel, SubAgent};
+pub use protocol::{Backend, Channel, Entrance, SubAgent};
 pub use server::{Options, Server};
 
 /// The SHA-256 of some bytes, in hex.

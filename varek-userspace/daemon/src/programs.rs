@@ -27,8 +27,19 @@ use crate::home::{BPF_FS, Home};
 pub static OBJECT: &[u8] = aya::include_bytes_aligned!("../bpf/varek.bpf.o");
 
 /// The maps that hold runs' state, which a newer daemon takes over. The folder cache is each build's own.
-const SHARED_MAPS: [&str; 8] =
-    ["RUNS", "TABLES", "RINGS", "BELLS", "ESTATES", "GRANTS", "LINK_MARKS", "SUBJECTS"];
+const SHARED_MAPS: [&str; 11] = [
+    "RUNS",
+    "TABLES",
+    "RINGS",
+    "BELLS",
+    "ESTATES",
+    "ADDRESSES",
+    "CONTAINERS",
+    "BRANCHES",
+    "GRANTS",
+    "LINK_MARKS",
+    "SUBJECTS",
+];
 /// Names the layout of those maps. A daemon with another must not take them over.
 const LAYOUT: &str = "layout-1";
 /// Hooks that older kernels lack, because others of ours see the same calls there.

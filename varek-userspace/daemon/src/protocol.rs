@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io::{self, IoSlice, Read, Write};
+use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
@@ -20,10 +21,12 @@ use varek_policy::Limits;
 use crate::Report;
 
 /// Raised when a message, or a record that the hooks write, changes in a way that the other side would misread.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+/// Runs that began under this one are still served. It differs in what comes with [`Reply::Opened`].
+pub const FIRST_VERSION: u32 = 1;
 const MAX_MESSAGE: usize = 1 << 20;
 /// The kernel closes any more that come with a message.
-const MAX_DESCRIPTORS: usize = 4;
+const MAX_DESCRIPTORS: usize = 5;
 /// The most that a table, its certificate and its rules may come to.
 pub const MAX_TABLE_UPLOAD: usize = 512 << 20;
 
@@ -73,6 +76,14 @@ pub struct SubAgent {
     pub party: u32,
 }
 
+/// What the hooks must know of a container besides its table.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Entrance {
+    /// The [`Fingerprint`](varek_common::container::Fingerprint) of the process that the warden has checked.
+    pub entrant: u64,
+    pub resolver: Option<Ipv4Addr>,
+}
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
@@ -83,6 +94,17 @@ pub enum Request {
         table: Option<Offer>,
         mode: u64,
         limits: Limits,
+    },
+    /// Begins a run in the cgroup of a container's first process. Nothing can be launched there until it is opened.
+    Claim {
+        init: i32,
+        limits: Limits,
+    },
+    OpenContainer {
+        table: Offer,
+        mode: u64,
+        limits: Limits,
+        entrance: Entrance,
     },
     /// Moves the paused agent into the run's cgroup, which only root could have started it in.
     Adopt {
@@ -114,7 +136,8 @@ pub enum Request {
 pub enum Reply {
     Done,
     SendTable,
-    /// Comes with the cgroup's folder if there is one, and on `bpf` its `cgroup.freeze`, the ring and its bell.
+    /// Comes with the cgroup's folder if there is one, and on `bpf` its `cgroup.freeze`, the ring, its bell and the
+    /// map of named addresses.
     Opened {
         ticket: u64,
         limits: Limits,

@@ -11,11 +11,12 @@ use varek_policy::Limits;
 use varek_sys::bpf::Map;
 use varek_sys::process::pidfd_open;
 
+use crate::berths::Berth;
 use crate::cgroup::{Cgroup, Runs, without_cgroup};
 use crate::credentials::Credentials;
 use crate::error::{Doing, Error};
 use crate::kernel::{self, Kernel};
-use crate::{Backend, Home, lock};
+use crate::{Backend, Entrance, Home, lock};
 
 /// A quarter of the slots stay free, so that a new cgroup soon finds one.
 const MAX_RUNS: usize = RUN_SLOTS / 4 * 3;
@@ -134,18 +135,32 @@ impl Registry {
                 return Ok(Admission { limits: without_cgroup(stated)?, ..admission });
             };
             admission.limits = cgroups.limit(cgroup, stated, warden)?;
-            admission.descriptors.push(cgroup.folder()?.into());
-            if let Some(berth) = berth {
-                admission.descriptors.extend([
-                    cgroup.open("cgroup.freeze")?.into(),
-                    berth.ring.into(),
-                    berth.bell.into(),
-                ]);
-            }
+            admission.descriptors = descriptors(cgroup, berth)?;
             Ok(admission)
         };
         let admitted = { furnish }().and_then(|admission| self.enter(&run).and(Ok(admission)));
         admitted.or_else(|error| self.clear_away(&run).and(Err(error)))
+    }
+
+    /// Begins a run in a container that its runtime is still building.
+    pub fn claim(&self, warden: i32, init: i32, stated: &Limits) -> Result<(), Error> {
+        let cgroup = self.kernel()?.claim(warden, init)?;
+        let fits = cgroup.ensure_within(stated);
+        let run = Arc::new(Run { warden, backend: Backend::Bpf, cgroup: Some(cgroup), owner: 0, ring: None });
+        fits.and_then(|()| self.enter(&run)).or_else(|error| self.clear_away(&run).and(Err(error)))
+    }
+
+    /// Gives a claimed container a table that the caller has acquired.
+    pub fn open_container(
+        &self,
+        cgroup: &Cgroup,
+        (table, mode): (u32, u64),
+        stated: &Limits,
+        entrance: Entrance,
+    ) -> Result<Admission, Error> {
+        let (ticket, berth) = self.kernel()?.open_container(cgroup, table, mode, entrance)?;
+        cgroup.ensure_within(stated)?;
+        Ok(Admission { ticket: ticket.0, limits: *stated, descriptors: descriptors(cgroup, Some(berth))? })
     }
 
     /// A `notify` run that this daemon has not met: it began under an earlier one, or under none.
@@ -156,13 +171,14 @@ impl Registry {
 
     fn enter(&self, run: &Arc<Run>) -> Result<(), Error> {
         let mut runs = lock(&self.runs);
+        if runs.contains_key(&run.warden) {
+            return Err(Error::Refused("this process already has a run".into()));
+        }
         let mut spent = lock(&self.spent_rings);
         spent.retain(|&(_, ring)| Map::exists(ring));
         let owners = || runs.values().map(|(run, _)| run.owner).chain(spent.iter().map(|&(owner, _)| owner));
         let owned = || owners().filter(|&owner| owner == run.owner).count();
-        if runs.contains_key(&run.warden) {
-            return Err(Error::Refused("this process already has a run".into()));
-        } else if runs.len() >= MAX_RUNS {
+        if runs.len() >= MAX_RUNS {
             return Err(Error::Refused(format!("this host already has {MAX_RUNS} runs")));
         } else if run.owner != 0 && owned() >= MAX_RUNS_PER_USER {
             return Err(Error::Refused(format!("you already have {MAX_RUNS_PER_USER} runs on this host")));
@@ -210,4 +226,13 @@ impl Registry {
         self.kernel.iter().for_each(|it| kernel::leave_host(&self.home, &it.cgroups));
         self.notify_cgroups.iter().for_each(Runs::remove);
     }
+}
+
+/// In the order of [`Reply::Opened`](crate::protocol::Reply::Opened).
+fn descriptors(cgroup: &Cgroup, berth: Option<Berth>) -> Result<Vec<OwnedFd>, Error> {
+    let mut all = vec![cgroup.folder()?.into()];
+    if let Some(Berth { ring, bell, addresses, .. }) = berth {
+        all.extend([cgroup.open("cgroup.freeze")?.into(), ring.into(), bell.into(), addresses.into()]);
+    }
+    Ok(all)
 }

@@ -18,10 +18,10 @@ use varek_common::run::mode;
 
 use crate::error::{Doing, Error};
 use crate::metrics::Metrics;
-use crate::protocol::{Channel, Envelope, MAX_TABLE_UPLOAD, Offer, Reply, Request, VERSION};
+use crate::protocol::{Channel, Envelope, FIRST_VERSION, MAX_TABLE_UPLOAD, Offer, Reply, Request, VERSION};
 use crate::registry::{Registry, Run};
 use crate::tables::Rejection;
-use crate::{Backend, Home, LIVE_FOLDER, http, lock, nested, programs};
+use crate::{Backend, Home, LIVE_FOLDER, http, listeners, lock, nested, programs};
 
 const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
@@ -47,6 +47,8 @@ pub struct Options {
 pub struct Server {
     shared: Arc<Shared>,
     listener: UnixListener,
+    /// With the hooks: for container runtimes.
+    runtimes: Option<UnixListener>,
     metrics_listener: Option<TcpListener>,
     stop_signals: SignalFd,
     options: Options,
@@ -110,6 +112,8 @@ impl Server {
         let listener = Channel::listen(&home.socket()).doing(format_args!("listen in {folder}"))?;
         fs::set_permissions(home.socket(), Permissions::from_mode(0o666))
             .doing("open the socket to all users")?;
+        let runtimes = registry.kernel.is_ok().then(|| Channel::listen(&home.listener_socket()));
+        let runtimes = runtimes.transpose().doing(format_args!("listen in {folder}"))?;
         // Anyone may leave a link there, and only root may list them.
         let live = home.runtime_dir().join(LIVE_FOLDER);
         let made = fs::create_dir_all(&live)
@@ -127,6 +131,7 @@ impl Server {
         Ok(Self {
             shared: shared.into(),
             listener,
+            runtimes,
             metrics_listener,
             stop_signals,
             options,
@@ -147,6 +152,12 @@ impl Server {
     pub fn serve(self) -> Result<(), Error> {
         let (shared, listener) = (self.shared.clone(), self.listener);
         std::thread::spawn(move || shared.accept(&listener));
+        if let Some(runtimes) = self.runtimes {
+            let (shared, home) = (self.shared.clone(), self.options.home.clone());
+            let pass_on =
+                move |runtime| listeners::pass_on(&runtime, &shared.registry.kernel()?.containers, &home);
+            std::thread::spawn(move || listeners::serve(&runtimes, pass_on));
+        }
         if let Some(listener) = self.metrics_listener {
             let shared = self.shared.clone();
             std::thread::spawn(move || {
@@ -169,6 +180,7 @@ impl Server {
             let is_stopped = matches!(self.stop_signals.read_signal(), Ok(Some(_)));
             if is_stopped || (self.options.on_demand && is_unwanted() && registry.is_idle()) {
                 let _ = fs::remove_file(self.options.home.socket());
+                let _ = fs::remove_file(self.options.home.listener_socket());
                 // Kept until the process ends, so that no run is admitted after the hooks have gone.
                 std::mem::forget(shared.in_service.write());
                 registry.leave_host();
@@ -245,7 +257,7 @@ impl Call {
 
     fn handle(&mut self) -> Result<(Reply, Vec<OwnedFd>), Error> {
         let (Envelope { version, request }, files) = self.channel.receive().doing("read the request")?;
-        if version != VERSION {
+        if version != VERSION && (version != FIRST_VERSION || matches!(request, Request::Open { .. })) {
             return Err(Error::Refused(format!(
                 "the daemon speaks version {VERSION}, not {version}; restart it"
             )));
@@ -260,9 +272,24 @@ impl Call {
                 let run = registry.open(
                     self.pid,
                     self.uid,
-                    table.map(|slot| (slot, mode & !mode::REVOKED)),
+                    table.map(|slot| (slot, mode & !(mode::REVOKED | mode::CONTAINER))),
                     &limits,
                 )?;
+                return Ok((Reply::Opened { ticket: run.ticket, limits: run.limits }, run.descriptors));
+            }
+            Request::Claim { .. } if self.uid != 0 => {
+                return Err(Error::Refused("only root may confine a container".into()));
+            }
+            Request::Claim { init, limits } => {
+                let _in_service = shared.in_service.read();
+                registry.claim(self.pid, init, &limits).map(|()| Reply::Done)?
+            }
+            Request::OpenContainer { table, mode, limits, entrance } => {
+                let run = registry.run_of(self.pid, self.uid)?;
+                let cgroup =
+                    run.cgroup.as_ref().ok_or_else(|| Error::Refused("this run has no cgroup".into()))?;
+                let run =
+                    registry.open_container(cgroup, (self.acquire(&table)?, mode), &limits, entrance)?;
                 return Ok((Reply::Opened { ticket: run.ticket, limits: run.limits }, run.descriptors));
             }
             Request::Report(report) => {
@@ -314,7 +341,11 @@ impl Call {
                 let file = file.ok_or_else(|| refused("no file came with the request"))?;
                 return Ok(Reply::Number(kernel.slots.links_made(cgroup.id(), file.as_fd())));
             }
+            Request::Reload { .. } if cgroup.is_foreign => {
+                return Err(refused("a container keeps its policy"));
+            }
             Request::Reload { table: offer, mode } => {
+                let mode = mode & !mode::CONTAINER;
                 return Ok(Reply::Number(kernel.switch_table(cgroup, self.acquire(&offer)?, mode)?.0));
             }
             _ => return Err(refused("the request is out of place")),

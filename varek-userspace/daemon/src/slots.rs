@@ -1,5 +1,6 @@
 //! Each run's entries in the kernel's maps.
 
+use std::collections::HashMap;
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -15,6 +16,7 @@ use varek_sys::bpf::{Map, SharedWords};
 use crate::error::{Doing, Error};
 use crate::lock;
 use crate::programs::Programs;
+use crate::protocol::Entrance;
 
 pub struct Slots {
     runs: SharedWords,
@@ -22,6 +24,8 @@ pub struct Slots {
     link_marks: Map,
     /// Held to change a slot, so that each ticket is replaced once and its table released once.
     changing: Mutex<()>,
+    /// Containers' slots, by cgroup, each with whether it has yet to be filled. Other runs' follow from their ids.
+    assigned: Mutex<HashMap<u64, (u32, bool)>>,
 }
 
 macro_rules! word {
@@ -37,13 +41,49 @@ impl Slots {
             grants: programs.map("GRANTS")?,
             link_marks: programs.map("LINK_MARKS")?,
             changing: Mutex::default(),
+            assigned: Mutex::default(),
         })
+    }
+
+    pub fn slot_of(&self, cgroup: u64) -> u32 {
+        lock(&self.assigned).get(&cgroup).map_or(slot_of(cgroup), |&(slot, _)| slot)
+    }
+
+    pub fn assign(&self, cgroup: u64, slot: u32) {
+        lock(&self.assigned).insert(cgroup, (slot, word!(self, slot, cgroup).load(SeqCst) != cgroup));
+    }
+
+    pub fn unassign(&self, cgroup: u64) {
+        lock(&self.assigned).remove(&cgroup);
     }
 
     /// Gives a cgroup its slot, which must be free.
     pub fn fill(&self, cgroup: u64, berth: u32, table: u32, mode: u64) -> Ticket {
         let _alone = lock(&self.changing);
-        let slot = slot_of(cgroup);
+        self.write(cgroup, berth, table, mode, Entrance::default())
+    }
+
+    /// `None` unless the container's slot has been neither filled nor closed.
+    pub fn fill_assigned(
+        &self,
+        cgroup: u64,
+        berth: u32,
+        table: u32,
+        mode: u64,
+        entrance: Entrance,
+    ) -> Option<Ticket> {
+        let _alone = lock(&self.changing);
+        self.stop_waiting(cgroup).then(|| self.write(cgroup, berth, table, mode, entrance))
+    }
+
+    fn stop_waiting(&self, cgroup: u64) -> bool {
+        lock(&self.assigned).get_mut(&cgroup).is_some_and(|(_, is_waiting)| std::mem::take(is_waiting))
+    }
+
+    fn write(&self, cgroup: u64, berth: u32, table: u32, mode: u64, entrance: Entrance) -> Ticket {
+        let slot = self.slot_of(cgroup);
+        word!(self, slot, entrant).store(entrance.entrant, SeqCst);
+        word!(self, slot, resolver).store(entrance.resolver.map_or(0, u32::from).into(), SeqCst);
         for counter in [&word!(self, slot, places), &word!(self, slot, lost), &word!(self, slot, launched)] {
             counter.store(0, SeqCst);
         }
@@ -71,7 +111,7 @@ impl Slots {
     }
 
     pub fn ticket_of(&self, cgroup: u64) -> Option<Ticket> {
-        let slot = slot_of(cgroup);
+        let slot = self.slot_of(cgroup);
         (word!(self, slot, cgroup).load(SeqCst) == cgroup)
             .then(|| Ticket(word!(self, slot, ticket).load(SeqCst)))
     }
@@ -93,12 +133,13 @@ impl Slots {
     }
 
     pub fn lost(&self, cgroup: u64) -> u64 {
-        word!(self, slot_of(cgroup), lost).load(SeqCst)
+        self.ticket_of(cgroup).map_or(0, |ticket| word!(self, ticket.run_slot(), lost).load(SeqCst))
     }
 
     /// From here on the hooks refuse the cgroup's processes everything. Returns the ticket that they had.
     pub fn close(&self, cgroup: u64) -> Option<Ticket> {
         let _alone = lock(&self.changing);
+        self.stop_waiting(cgroup);
         self.ticket_of(cgroup).inspect(|ticket| word!(self, ticket.run_slot(), cgroup).store(0, SeqCst))
     }
 

@@ -27,6 +27,8 @@ const BATCH: usize = 256;
 pub struct Kernel {
     ring: Ring<SharedWords>,
     bell: Bell,
+    /// See [`varek_common::named`].
+    pub addresses: Map,
     /// Whoever holds it is the ring's one reader.
     decoder: Mutex<Decoder>,
     /// The run's `cgroup.freeze`, locked for as long as the run is frozen.
@@ -41,6 +43,8 @@ impl Kernel {
         Ok(Self {
             ring: Ring(memory.map_err(Error::during("map the run's ring"))?),
             bell: Bell::new(handles.bell).map_err(Error::during("map the ring's bell"))?,
+            addresses: Map::new(handles.addresses)
+                .map_err(Error::during("open the run's named addresses"))?,
             decoder: Decoder::new(inherited).into(),
             freezer: handles.freezer.into(),
             pressure: Mutex::default(),

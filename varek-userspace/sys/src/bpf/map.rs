@@ -42,6 +42,12 @@ pub enum MapKind<'a> {
     Ring {
         bytes: usize,
     },
+    /// Finds the longest prefix. A key starts with its length in bits, as a `u32`.
+    Trie {
+        key_size: usize,
+        value_size: usize,
+        entries: usize,
+    },
 }
 
 /// A map whose key and value sizes are known, so that every access can be checked against them.
@@ -67,8 +73,10 @@ unsafe fn bpf<T>(command: u32, attributes: &mut T) -> io::Result<RawFd> {
 impl Map {
     pub fn create(kind: MapKind) -> io::Result<Self> {
         const ARRAY: usize = 2;
+        const LPM_TRIE: usize = 11;
         const ARRAY_OF_MAPS: usize = 12;
         const RINGBUF: usize = 27;
+        const NO_PREALLOC: usize = 1;
         const MMAPABLE: usize = 1 << 10;
         const RDONLY_PROG_INNER_MAP: usize = 1 << 7 | 1 << 12;
         let attributes = match kind {
@@ -78,6 +86,9 @@ impl Map {
             }
             MapKind::Shared { bytes } => [ARRAY, 4, bytes, 1, MMAPABLE, 0],
             MapKind::Ring { bytes } => [RINGBUF, 0, 0, bytes, 0, 0],
+            MapKind::Trie { key_size, value_size, entries } => {
+                [LPM_TRIE, key_size, value_size, entries, NO_PREALLOC, 0]
+            }
             MapKind::OfMaps { like, entries } => {
                 [ARRAY_OF_MAPS, 4, 4, entries, 0, like.fd.as_raw_fd() as usize]
             }
