@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::tools::{self, Run};
-use crate::vm::{self, Job, Machine, Series};
+use crate::vm::{self, Job, Machine, Series, System};
 use crate::{cache, workspace};
 
 const EVIDENCE: &str = "evidence";
@@ -68,9 +68,9 @@ pub fn main(args: &Args) -> Result<u8> {
     }
     if wanted("bpf") {
         let command = [vec![bench.into()], args.measure("guest", Path::new(vm::GUEST_VAREK))].concat();
-        let job = Job { command, folder: workspace::root().to_owned(), env: Vec::new() };
+        let job = Job::new(command, workspace::root().to_owned());
         let results = vm::in_parallel(&Series::chosen(args.kernel), |&series| {
-            let machine = Machine { icount: true, timeout: 2 * 3600, ..Machine::new(series) };
+            let machine = Machine { icount: true, timeout: 2 * 3600, ..Machine::new(System::Kernel(series)) };
             let mut tables = Vec::new();
             let status = machine.run(&job, &mut tables, &mut io::stderr())?;
             io::stdout().write_all(&tables)?;

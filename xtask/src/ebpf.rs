@@ -3,18 +3,17 @@
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
 
 use crate::tools::{self, Run};
-use crate::{cache, workspace};
+use crate::{library, workspace};
 
 const TARGET: &str = "bpfel-unknown-none";
 const COMMITTED: &str = "varek-userspace/daemon/bpf/varek.bpf.o";
 const WRAPPER_MARK: &str = "XTASK_WRAPS_RUSTC";
-const LIBRARY_IN_SYSROOT: &str = "lib/rustlib/src/rust/library";
 const INSTALL_LINKER: &str = "sudo apt-get install llvm-22-dev && PATH=/usr/lib/llvm-22/bin:$PATH \
     cargo install bpf-linker@0.13.0 --locked --no-default-features --features llvm-22";
 
@@ -85,7 +84,7 @@ fn build(features: &str) -> Result<Vec<u8>> {
 }
 
 fn cargo(subcommand: &str, features: &str) -> Result<Command> {
-    let library = rust_library()?;
+    let library = library::source()?;
     let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
     let cargo_home =
         cargo_home.or_else(|| Some(env::home_dir()?.join(".cargo"))).context("HOME is not set")?;
@@ -105,44 +104,14 @@ fn cargo(subcommand: &str, features: &str) -> Result<Command> {
     let mut cargo = workspace::cargo();
     cargo
         .current_dir(crate_folder())
-        .args([subcommand, "--release", "--target", TARGET, "-Zbuild-std=core", "--bin", "varek-ebpf"])
+        .args([subcommand, "--release", "--target", TARGET, "--bin", "varek-ebpf"])
         .args(["--target-dir", "target", "--features", features])
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", library)
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .env("CARGO_INCREMENTAL", "0")
         .env("RUSTC_WRAPPER", env::current_exe()?)
         .env(WRAPPER_MARK, "1");
+    library::build_from_source(&mut cargo, &library, "core");
     Ok(cargo)
-}
-
-/// The sources of `core`: rustup's if it has or can get them, or else conda-forge's.
-fn rust_library() -> Result<PathBuf> {
-    let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;
-    let from_rustup = Path::new(sysroot.trim_end()).join(LIBRARY_IN_SYSROOT);
-    if from_rustup.exists() {
-        return Ok(from_rustup);
-    }
-    let banner = Command::new("rustc").arg("--version").read()?;
-    let version = banner.split_whitespace().nth(1).context("rustc printed no version")?;
-    let name = format!("rust-src-{version}");
-    if !cache::root()?.join(&name).exists() {
-        let added = Command::new("rustup").args(["component", "add", "rust-src"]).stderr(Stdio::null()).run();
-        if added.is_ok() && from_rustup.exists() {
-            return Ok(from_rustup);
-        }
-    }
-    let entry = cache::entry(&name, |folder| {
-        let micromamba = tools::find("micromamba")
-            .context("run `rustup component add rust-src`, or install micromamba to have it fetched")?;
-        Command::new(micromamba)
-            .args(["create", "--quiet", "--yes", "--no-deps", "--always-copy", "--channel", "conda-forge"])
-            .arg("--prefix")
-            .arg(folder.join("env"))
-            .arg(format!("rust-src={version}"))
-            .run()
-    })?;
-    Ok(entry.join("env").join(LIBRARY_IN_SYSROOT))
 }
 
 pub fn called_as_rustc() -> bool {

@@ -1,8 +1,13 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod arm64;
 mod bench;
 mod cache;
+mod debian;
+mod dist;
 mod ebpf;
+mod fresh;
+mod library;
 mod run;
 mod test;
 mod tools;
@@ -27,10 +32,18 @@ enum Task {
     Soak(test::Soak),
     /// Measure VAREK beside its peers
     Bench(bench::Args),
-    /// Run a command as root in a VM that sees the host's files read-only
+    /// Run a command as root in a VM, or with none, the whole suite
     Vm(vm::Args),
     /// Build the BPF programs into the object that the daemon embeds
     BuildEbpf(ebpf::Args),
+    /// Build the static binary, the .deb and the .rpm
+    Dist(dist::Args),
+    /// Build a cloud image from Debian's packages, for `--image`, and print its path
+    Image,
+    /// Run the README's commands in a fresh clone, on a Debian 12 that has only Rust, gcc and git
+    Fresh(fresh::Args),
+    /// Check that `varek` compiles for arm64
+    CheckArm64,
 }
 
 fn main() -> ExitCode {
@@ -44,6 +57,10 @@ fn main() -> ExitCode {
             Task::Bench(args) => bench::main(&args),
             Task::Vm(args) => vm::main(args),
             Task::BuildEbpf(args) => ebpf::main(&args),
+            Task::Dist(args) => dist::main(&args),
+            Task::Image => debian::cloud_image().inspect(|disk| println!("{}", disk.display())).map(|_| 0),
+            Task::Fresh(args) => fresh::main(&args),
+            Task::CheckArm64 => arm64::main(),
         }
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -1,9 +1,11 @@
 //! Finding and running other programs.
 
-use std::env;
+use std::ffi::OsStr;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
+use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
@@ -18,6 +20,20 @@ pub fn find(program: &str) -> Option<PathBuf> {
 pub fn require(program: &str, package: &str) -> Result<Command> {
     let found = find(program);
     found.map(Command::new).with_context(|| format!("`{program}` is missing: sudo apt-get install {package}"))
+}
+
+pub fn is_root() -> Result<bool> {
+    Ok(fs::metadata("/proc/self")?.uid() == 0)
+}
+
+pub fn write_executable(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
+    fs::write(path, content)?;
+    Ok(fs::set_permissions(path, fs::Permissions::from_mode(0o755))?)
+}
+
+pub fn sha256(file: &Path) -> Result<String> {
+    let line = require("sha256sum", "coreutils")?.stdin(fs::File::open(file)?).read()?;
+    Ok(line.chars().take_while(char::is_ascii_hexdigit).collect())
 }
 
 /// The status as a shell would report it.
@@ -49,5 +65,8 @@ impl Run for Command {
 
 fn describe(command: &Command) -> String {
     let words = [command.get_program()].into_iter().chain(command.get_args());
-    format!("`{}`", words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" "))
+    let shown = |word: &OsStr| {
+        if word.as_encoded_bytes().contains(&b'\n') { "SCRIPT".into() } else { word.display().to_string() }
+    };
+    format!("`{}`", words.map(shown).collect::<Vec<_>>().join(" "))
 }

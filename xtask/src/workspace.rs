@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 use tempfile::TempDir;
 
-use crate::tools::Run;
+use crate::tools::{Run, require};
 
 pub fn root() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies inside the checkout")
@@ -33,6 +33,12 @@ pub fn cargo() -> Command {
         }
     }
     cargo
+}
+
+pub fn git() -> Result<Command> {
+    let mut git = require("git", "git")?;
+    git.current_dir(root());
+    Ok(git)
 }
 
 /// Not under /tmp, which a run has to itself.

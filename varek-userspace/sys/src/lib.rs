@@ -2,7 +2,9 @@
 
 pub mod bpf;
 pub mod descriptors;
+pub mod diag;
 pub mod mediate;
+pub mod name_service;
 #[cfg(feature = "probe")]
 pub mod probe;
 pub mod process;

@@ -4,7 +4,7 @@ mod report;
 mod suites;
 
 use std::ffi::OsString;
-use std::os::unix::fs::{MetadataExt, chown};
+use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -14,25 +14,24 @@ use anyhow::{Context, Result};
 
 use self::report::{Outcome, Stage, Tally};
 use self::suites::{BEHAVIOUR, Executable, VM_ONLY};
-use crate::vm::{self, Job, Machine, Series};
+use crate::vm::{self, Choice, Job, Machine, Series, System};
 use crate::{cache, ebpf, tools, workspace};
 
 const NOBODY: u32 = 65534;
 const EMULATION_SLOWDOWN: &str = "20";
 const FULL_TIMEOUT_S: u64 = 4 * 3600;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 pub struct Args {
     /// Use the full counts in races and property tests, and two CPUs in each VM
     #[arg(long)]
     full: bool,
-    #[arg(long, conflicts_with_all = ["vm_only", "kernel"])]
+    #[arg(long, conflicts_with_all = ["vm_only", "kernel", "distro", "image"])]
     host_only: bool,
     #[arg(long)]
     vm_only: bool,
-    /// Boot this kernel only
-    #[arg(long)]
-    kernel: Option<Series>,
+    #[command(flatten)]
+    only: Choice,
     /// Run only the tests and acceptance cases whose names contain this
     #[arg(default_value = "", hide_default_value = true)]
     filter: String,
@@ -67,29 +66,43 @@ impl Soak {
             return Ok(tools::shell_status(command(&words).envs(env(&varek, "notify")).status()?));
         };
         let job = Job {
-            command: words.into(),
-            folder: workspace::root().into(),
             env: env(vm::GUEST_VAREK.as_ref(), "bpf"),
+            ..Job::new(words.into(), workspace::root().into())
         };
-        let machine = Machine { timeout: 60 * self.minutes + FULL_TIMEOUT_S, ..Machine::new(series) };
+        let machine =
+            Machine { timeout: 60 * self.minutes + FULL_TIMEOUT_S, ..Machine::new(System::Kernel(series)) };
         machine.run(&job, &mut io::stdout(), &mut io::stderr())
     }
 }
 
 pub fn main(args: &Args) -> Result<u8> {
+    let both = || Series::chosen(None).into_iter().rev().map(System::Kernel).collect();
+    let machine = |system| {
+        let usual = Machine::new(system);
+        if args.full { Machine { smp: 2, timeout: FULL_TIMEOUT_S, ..usual } } else { usual }
+    };
+    let systems = args.only.system()?.map_or_else(both, |system| vec![system]);
+    run(args, systems.into_iter().map(machine).collect())
+}
+
+pub fn whole_suite_in(machine: Machine) -> Result<u8> {
+    run(&Args { vm_only: true, ..Args::default() }, vec![machine])
+}
+
+fn run(args: &Args, machines: Vec<Machine>) -> Result<u8> {
     let varek = workspace::build_release_varek()?;
     let selection = if args.vm_only { &["-pvarek-tests", "-pvarek-vm-tests"][..] } else { &["--workspace"] };
     let built = suites::build(selection)?;
     let mut outcomes = Vec::new();
     if !args.vm_only {
         outcomes.push(args.on_host(&varek));
-        if fs::metadata("/proc/self")?.uid() == 0 {
+        if tools::is_root()? {
             outcomes.push(args.without_root(&varek, &built)?);
         }
         outcomes.extend(args.cases_on_host(&varek)?);
     }
     if !args.host_only {
-        outcomes.extend(args.in_vms(&built)?);
+        outcomes.extend(args.in_vms(machines, &built)?);
     }
     Ok(summarise(&outcomes))
 }
@@ -194,31 +207,32 @@ impl Args {
         Some(words)
     }
 
-    fn in_vms(&self, built: &[Executable]) -> Result<Vec<Outcome>> {
+    fn in_vms(&self, machines: Vec<Machine>, built: &[Executable]) -> Result<Vec<Outcome>> {
         let varek = Path::new(vm::GUEST_VAREK);
         let debug_object = ebpf::build_debug()?;
-        let tests =
-            built.iter().filter(|it| it.is_test && (it.belongs_to(BEHAVIOUR) || it.belongs_to(VM_ONLY)));
-        let suite = suites::command(tests.map(|test| test.path.clone()), &self.filter)?;
+        let paths = |of_tests: bool| {
+            let wanted = built.iter().filter(|it| it.belongs_to(BEHAVIOUR) || it.belongs_to(VM_ONLY));
+            wanted.filter(|it| it.is_test == of_tests).map(|it| it.path.clone()).collect::<Vec<_>>()
+        };
+        let suite = suites::command(paths(true), &self.filter)?;
 
         let mut cases = self.cases(varek, "bpf");
         let mut guests = Vec::new();
-        for series in Series::chosen(self.kernel).into_iter().rev() {
+        let is_alone = machines.len() == 1;
+        for machine in machines {
             // The guest that has the cases to run leaves `notify` to the other and to this host.
-            let is_busy = cases.is_some() && !self.full && self.kernel.is_none();
+            let is_busy = cases.is_some() && !self.full && !is_alone;
             let mut env = self.env(varek, if is_busy { "bpf" } else { "bpf,notify" });
             env.push(("VAREK_DEBUG_OBJECT".into(), debug_object.clone().into()));
             env.push(("CASE_TIMEOUT_SCALE".into(), EMULATION_SLOWDOWN.into()));
             let command = cases.take().map_or_else(|| suite.clone(), |cases| one_then_other(&suite, &cases));
-            let job = Job { command, folder: workspace::root().join(BEHAVIOUR), env };
-            let usual = Machine::new(series);
             guests.push((
-                if self.full { Machine { smp: 2, timeout: FULL_TIMEOUT_S, ..usual } } else { usual },
-                job,
+                machine,
+                Job { command, folder: workspace::root().join(BEHAVIOUR), env, files: paths(false) },
             ));
         }
         let boot = |(machine, job): &(Machine, Job)| {
-            let mut stage = Stage::new(machine.kernel.name());
+            let mut stage = Stage::new(machine.system.name());
             let status = machine.run(job, &mut stage, &mut io::stderr());
             stage.finish(status)
         };

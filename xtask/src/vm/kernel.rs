@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
 use crate::cache;
-use crate::tools::{Run, require};
+use crate::tools::{self, Run, require};
 
 const INIT: &str = include_str!("../../guest/init.sh");
 
@@ -119,16 +118,19 @@ fn decompress(bytes: &[u8]) -> Result<Vec<u8>> {
     Ok(fs::read(output)?)
 }
 
-fn write_initramfs(package: &Path, archive: &Path) -> Result<()> {
+pub fn busybox() -> Result<PathBuf> {
     let busybox = cache::entry("busybox", |folder| unpack_packages(&["busybox-static"], folder))?;
     let busybox =
         ["bin/busybox", "usr/bin/busybox"].map(|at| busybox.join(at)).into_iter().find(|at| at.exists());
-    let busybox = busybox.context("busybox-static holds no busybox")?;
+    busybox.context("busybox-static holds no busybox")
+}
+
+fn write_initramfs(package: &Path, archive: &Path) -> Result<()> {
+    let busybox = busybox()?;
     let tree = tempfile::tempdir()?;
     let tree = tree.path();
     fs::copy(&busybox, tree.join("busybox"))?;
-    fs::write(tree.join("init"), INIT)?;
-    fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
+    tools::write_executable(&tree.join("init"), INIT)?;
 
     let mut available = HashMap::new();
     index_modules(package, &mut available)?;

@@ -1,8 +1,11 @@
 //! `cargo xtask vm`: one command in one fresh guest.
 
+mod distro;
 mod job;
 mod kernel;
 mod qemu;
+mod seed;
+mod system;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -15,7 +18,8 @@ use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
 pub use self::kernel::Series;
-use crate::{cache, workspace};
+pub use self::system::{Choice, System};
+use crate::{cache, test, workspace};
 
 pub const GUEST_VAREK: &str = "/run/vm/bin/varek";
 
@@ -27,18 +31,24 @@ const CONSOLE_LINES: usize = 100;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
+    choice: Choice,
+    #[command(flatten)]
     machine: Machine,
     /// Use the release `varek` as it is, if there is one
-    #[arg(long)]
+    #[arg(long, requires = "command")]
     no_build: bool,
-    #[arg(last = true, required = true)]
+    /// Without one, the whole suite
+    #[arg(last = true)]
     command: Vec<OsString>,
 }
 
 #[derive(clap::Args, Clone)]
 pub struct Machine {
-    #[arg(long, default_value = "6.1")]
-    pub kernel: Series,
+    #[arg(skip)]
+    pub system: System,
+    /// The guest has a network, and what it writes to its image stays.
+    #[arg(skip)]
+    pub provisions: bool,
     /// Make a guest nanosecond one instruction, so that timings repeat
     #[arg(long)]
     pub icount: bool,
@@ -49,6 +59,7 @@ pub struct Machine {
     pub memory: u32,
     /// More kernel arguments
     #[arg(long, value_name = "KERNEL_ARGS", default_value = "", hide_default_value = true)]
+    #[arg(conflicts_with_all = ["distro", "image"])]
     pub append: String,
     /// Give up after this many of the host's seconds
     #[arg(long, value_name = "S", default_value_t = TIMEOUT_S)]
@@ -61,26 +72,39 @@ pub struct Job {
     pub folder: PathBuf,
     /// Beyond what every guest gets.
     pub env: Vec<(OsString, OsString)>,
+    /// What it needs of the host's files, beyond the checkout and those that it names.
+    pub files: Vec<PathBuf>,
 }
 
 pub fn main(args: Args) -> Result<u8> {
+    let machine = Machine { system: args.choice.system()?.unwrap_or_default(), ..args.machine };
+    if args.command.is_empty() {
+        return test::whole_suite_in(machine);
+    }
     if !args.no_build {
         workspace::build_release_varek()?;
     }
-    let job = Job { command: args.command, folder: env::current_dir()?, env: Vec::new() };
-    args.machine.run(&job, &mut io::stdout(), &mut io::stderr())
+    machine.run(&Job::new(args.command, env::current_dir()?), &mut io::stdout(), &mut io::stderr())
 }
 
 impl Machine {
-    pub fn new(kernel: Series) -> Self {
-        Self { kernel, icount: false, smp: 1, memory: MEMORY_MB, append: String::new(), timeout: TIMEOUT_S }
+    pub fn new(system: System) -> Self {
+        Self {
+            system,
+            provisions: false,
+            icount: false,
+            smp: 1,
+            memory: MEMORY_MB,
+            append: String::new(),
+            timeout: TIMEOUT_S,
+        }
     }
 
     /// Streams the job's output and returns its exit status.
     pub fn run(&self, job: &Job, stdout: &mut dyn Write, stderr: &mut dyn Write) -> Result<u8> {
         let share = new_share()?;
         let share = share.path();
-        job.write(share, self.kernel)?;
+        job.write(share, &self.system)?;
         let (mut guest_out, mut guest_err) = (follow(&share.join("stdout"))?, follow(&share.join("stderr"))?);
         let mut qemu = qemu::start(self, share)?;
         let started = Instant::now();
