@@ -20,7 +20,7 @@ mount -t tmpfs -o mode=755 run "$root/run"
 # Packages and crates are reached as the host reaches them.
 cp --remove-destination /etc/hosts /etc/resolv.conf "$root/etc/"
 cp /etc/ssl/certs/ca-certificates.crt "$root/run/trusted.crt"
-network=({SSL_CERT_FILE,CARGO_HTTP_CAINFO,PIP_CERT}=/run/trusted.crt)
+network=({SSL_CERT_FILE,CARGO_HTTP_CAINFO,PIP_CERT}"=/run/trusted.crt")
 for name in http_proxy https_proxy no_proxy; do
     [ -z "${!name:-}" ] || network+=("$name=${!name}")
 done

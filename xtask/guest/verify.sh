@@ -53,7 +53,7 @@ the_static_binary() {
 
 only_the_dynamic_binary_loads_name_service_modules() {
     echo '#include <unistd.h>
-        __attribute__((constructor)) void loaded(void) { write(2, "module loaded\n", 14); }' |
+        __attribute__((constructor)) void loaded(void) { write(2, "module loaded", 13); }' |
         gcc -w -shared -x c -o /usr/lib/libnss_loud.so.2 -
     echo 'passwd: loud files' >/etc/nsswitch.conf
     cd /home/dev/project
