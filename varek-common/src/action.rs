@@ -53,6 +53,7 @@ actions! {
     Proxy => "net.proxy",
     Request => "net.request",
     Mcp => "net.mcp",
+    Signal => "process.signal",
 }
 
 impl Action {

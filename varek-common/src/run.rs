@@ -52,6 +52,8 @@ pub mod mode {
     pub const SUBJECTS: u64 = 1 << 5;
     /// A runtime made the run, and its first process is the agent.
     pub const CONTAINER: u64 = 1 << 6;
+    /// An `ask` rule names programs, so the mediator's grant can launch what the table refuses.
+    pub const ASKED_LAUNCH: u64 = 1 << 7;
 }
 
 /// One run under one table. A hook reads it once, so no call sees two policies; and no ticket is issued twice,

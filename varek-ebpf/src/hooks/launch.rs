@@ -36,7 +36,8 @@ fn bprm_check_security(context: LsmContext) -> Answer {
                 Outcome::NoGrant
             }
             Ok(rights) if run.has(mode::LAUNCH_BY_GRANT) => {
-                let may_be_granted = is_first || rights.include(Rights::GRANTED_LAUNCH);
+                let may_be_granted =
+                    is_first || rights.include(Rights::GRANTED_LAUNCH) || run.has(mode::ASKED_LAUNCH);
                 match may_be_granted && spend_grant(run, path.inode().raw().get(Field::InodeNumber)) {
                     // The mediator has recorded it, with its arguments.
                     true if !run.has(mode::REVOKED) => return PASS,
