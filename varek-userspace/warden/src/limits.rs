@@ -67,8 +67,8 @@ pub struct Monitor {
 
 impl Monitor {
     pub fn new(limits: Limits, cgroup: Option<OwnedFd>, root: &OwnedFd, init: Pid) -> Self {
-        let tmp =
-            openat(root, "tmp", OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC, Mode::empty()).ok();
+        let flags = OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC;
+        let tmp = limits.tmp.and_then(|_| openat(root, "tmp", flags, Mode::empty()).ok());
         Self { limits, began: Instant::now(), cgroup, tmp, init, met: Mutex::default() }
     }
 

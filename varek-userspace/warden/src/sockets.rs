@@ -20,6 +20,8 @@ const END_PATIENCE_MS: u16 = 30_000;
 pub struct Sockets {
     init: Pid,
     init_handle: OwnedFd,
+    /// A container's. Its processes are not all beneath its first, and that is one of them.
+    cgroup: Option<OwnedFd>,
     /// Of the run's own network, if it has one.
     own_network: Option<u64>,
     /// The inodes of sockets to leave alone: the caller's own, and those already cut.
@@ -30,12 +32,22 @@ impl Sockets {
     /// `inside` is a socket of the run's private network.
     pub fn new(init: Pid, inside: Option<BorrowedFd>, inherited: HashSet<u64>) -> Result<Self, Error> {
         let init_handle = pidfd_open(init).map_err(Error::during("watch the run's init"))?;
-        Ok(Self { init, init_handle, own_network: inside.and_then(network_of), spared: inherited.into() })
+        Ok(Self {
+            init,
+            init_handle,
+            cgroup: None,
+            own_network: inside.and_then(network_of),
+            spared: inherited.into(),
+        })
+    }
+
+    pub fn of_container(self, cgroup: Option<&OwnedFd>) -> std::io::Result<Self> {
+        Ok(Self { cgroup: cgroup.map(OwnedFd::try_clone).transpose()?, ..self })
     }
 
     /// Shuts down each socket that a process of the run holds to something outside it. Returns how many.
     pub fn cut(&self) -> usize {
-        let processes = processes::beneath(self.init);
+        let processes = self.processes();
         let mut spared = lock(&self.spared);
         let mut count = 0;
         for &pid in &processes {
@@ -57,7 +69,20 @@ impl Sockets {
 
     /// Waits until the run's processes are gone.
     pub fn await_end(&self) {
-        let _ = poll(&mut [PollFd::new(self.init_handle.as_fd(), PollFlags::POLLIN)], END_PATIENCE_MS);
+        if self.cgroup.is_none() {
+            let _ = poll(&mut [PollFd::new(self.init_handle.as_fd(), PollFlags::POLLIN)], END_PATIENCE_MS);
+            return;
+        }
+        // A container's first process stays until its warden lets it go.
+        for _ in (0..END_PATIENCE_MS).take_while(|_| !self.processes().is_empty()) {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+
+    fn processes(&self) -> HashSet<Pid> {
+        let Some(cgroup) = &self.cgroup else { return processes::beneath(self.init) };
+        let listed = fs::read_to_string(format!("/proc/self/fd/{}/cgroup.procs", cgroup.as_raw_fd()));
+        listed.unwrap_or_default().lines().flat_map(str::parse).map(Pid::from_raw).collect()
     }
 
     fn leads_outside(&self, socket: BorrowedFd, processes: &HashSet<Pid>) -> bool {

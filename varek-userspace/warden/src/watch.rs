@@ -22,6 +22,7 @@ pub struct Live {
     pub scribe: Arc<Scribe>,
     pub kernel: Option<Arc<Kernel>>,
     pub egress: Option<Arc<crate::egress::Link>>,
+    pub office: Arc<varek_authority::Office>,
     pub daemon: Client,
     pub monitor: Monitor,
     pub sockets: Sockets,

@@ -3,13 +3,16 @@
 mod arguments;
 mod assembler;
 mod compile;
+mod profile;
 mod table;
 
 use std::sync::LazyLock;
 
 pub use compile::compile;
+pub use profile::{Argument, Profile, Syscalls};
 pub use varek_checker::filter::{Call, Class, OpenFlags, Treatment};
-use varek_checker::filter::{CheckedFilter, Description, check};
+use varek_checker::filter::{CheckedFilter, Description, Instruction, check, check_foreign};
+use varek_common::container::Fingerprint;
 use varek_policy::Placement;
 
 use crate::Error;
@@ -42,4 +45,17 @@ pub fn checked(placement: &Placement) -> Result<CheckedFilter, Error> {
     }
     let description = description();
     Ok(check(compile(&description, placement), &description, placement)?)
+}
+
+/// Has the checker judge what a runtime made of the [`Profile`], an instruction to a word. Returns how the hooks will
+/// know a process with that program and these ids.
+pub fn check_compiled(words: &[u64], uid: u32, gid: u32) -> Result<Fingerprint, Error> {
+    let instruction = |&word: &u64| Instruction {
+        code: word as u16,
+        if_true: (word >> 16) as u8,
+        if_false: (word >> 24) as u8,
+        operand: (word >> 32) as u32,
+    };
+    check_foreign(&words.iter().map(instruction).collect::<Vec<_>>(), &description(), &Profile::placement())?;
+    Ok(words.iter().fold(Fingerprint::of_ids(uid, gid), |sum, &word| sum.with(word)))
 }

@@ -3,6 +3,7 @@
 //! aya loads the programs. It cannot freeze a map, empty a slot of a map of maps, or share an array's memory.
 
 mod bell;
+pub mod filters;
 mod handles;
 mod map;
 mod mapping;

@@ -1,0 +1,192 @@
+//! A container's first process: held back before its launch, tied to its warden's life, and seen to end.
+
+use std::fs::{self, File};
+use std::io::{self, PipeWriter, Write};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sched::{CloneFlags, setns};
+use nix::sys::ptrace::{self, Options};
+use nix::sys::wait::WaitPidFlag;
+use nix::unistd::Pid;
+use varek_sandbox::{Killer, Outcome};
+use varek_sys::bpf::filters;
+use varek_sys::mediate::trace::{self, Stop};
+use varek_sys::process::{self, pidfd_getfd, pidfd_open};
+
+use super::config::unfit;
+use crate::inherited::{self, Held};
+use crate::{Error, processes};
+
+/// Dropping it ends the container.
+pub struct Init {
+    pub pid: Pid,
+    pub killer: Killer,
+    handle: OwnedFd,
+    lookout: Lookout,
+}
+
+/// The warden's child in the container's PID namespace, though not in its cgroup. It ends the container if the warden
+/// dies. It is killed as the first process exits, and until it is collected that process cannot be: so the warden can
+/// read its status, and the runtime sees the container stop only once the stream is whole.
+struct Lookout {
+    pid: Pid,
+    handle: OwnedFd,
+    _lifeline: PipeWriter,
+}
+
+impl Init {
+    pub fn ensure_apart(pid: Pid) -> Result<(), Error> {
+        let namespace = |process: &str, kind| fs::read_link(format!("/proc/{process}/ns/{kind}")).ok();
+        let is_shared = |kind| namespace(&pid.to_string(), kind) == namespace("self", kind);
+        let status = fs::read_to_string(format!("/proc/{pid}/status"));
+        let status = status.map_err(Error::during("examine the container's first process"))?;
+        if !status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1")) {
+            return Err(unfit("have a PID namespace to itself"));
+        } else if let Some(kind) = ["mnt", "ipc", "net"].into_iter().find(|&kind| is_shared(kind)) {
+            return Err(unfit(format_args!("not share the node's `{kind}` namespace")));
+        }
+        is_shared("user").then_some(()).ok_or_else(|| unfit("have no user namespace"))
+    }
+
+    /// Call this once the cgroup is known to be the container's alone, with no second thread.
+    pub fn seize(pid: Pid, cgroup: &OwnedFd) -> io::Result<Self> {
+        let handle = pidfd_open(pid)?;
+        let killer = Killer::of(handle.try_clone()?);
+        let init = Self { pid, killer, lookout: Lookout::post(handle.as_fd(), cgroup)?, handle };
+        ptrace::seize(pid, Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_EXITKILL)?;
+        ptrace::interrupt(pid)?;
+        Ok(init)
+    }
+
+    pub fn handle(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
+    }
+
+    /// Lets the runtime finish its work, up to its call of `execve`. Returns false if the container ended first.
+    pub fn hold_at_launch(&self) -> nix::Result<bool> {
+        loop {
+            let stepped = match trace::wait() {
+                Err(Errno::EINTR) => continue,
+                Err(errno) => return Err(errno),
+                Ok((_, Stop::Ended)) => return Ok(false),
+                Ok((_, Stop::Signal(filters::CALL_STOP))) => match filters::call_entered(self.pid) {
+                    Ok(Some(libc::SYS_execve | libc::SYS_execveat)) => return Ok(true),
+                    entered => entered.and_then(|_| filters::run_to_next_call(self.pid, 0)),
+                },
+                Ok((_, Stop::Signal(signal))) => filters::run_to_next_call(self.pid, signal),
+                Ok((tid, Stop::Group)) => trace::listen(tid),
+                Ok(_) => filters::run_to_next_call(self.pid, 0),
+            };
+            // It may have been killed meanwhile, which the next wait shows.
+            stepped.or_else(|errno| if errno == Errno::ESRCH { Ok(()) } else { Err(errno) })?;
+        }
+    }
+
+    pub fn release(&self) {
+        let _ = ptrace::detach(self.pid, None);
+    }
+
+    pub fn root(&self) -> io::Result<OwnedFd> {
+        File::options().read(true).custom_flags(libc::O_PATH).open(self.entry("root")).map(Into::into)
+    }
+
+    /// The descriptors that its launch will leave open.
+    pub fn inherited(&self) -> io::Result<Vec<Held>> {
+        let mut all = Vec::new();
+        for number in processes::descriptors(self.pid) {
+            let info = fs::read_to_string(self.entry(&format!("fdinfo/{number}")))?;
+            let flags = info
+                .lines()
+                .find_map(|line| i32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok());
+            if flags.is_none_or(|flags| flags & libc::O_CLOEXEC == 0) {
+                let copy = pidfd_getfd(self.handle(), number)?;
+                all.extend(
+                    inherited::describe(&[copy.as_raw_fd()])?.into_iter().map(|it| Held { number, ..it }),
+                );
+            }
+        }
+        Ok(all)
+    }
+
+    /// Writes to the container's standard error, which is where its user will look.
+    pub fn tell(&self, line: &str) {
+        if let Ok(stderr) = pidfd_getfd(self.handle(), libc::STDERR_FILENO) {
+            let _ = File::from(stderr).write_all(format!("varek: {line}\n").as_bytes());
+        }
+    }
+
+    /// Waits for it to exit. Its other processes are then being killed.
+    pub fn wait(&self) -> Outcome {
+        let mut lookout = [PollFd::new(self.lookout.handle.as_fd(), PollFlags::POLLIN)];
+        while poll(&mut lookout, PollTimeout::NONE) == Err(Errno::EINTR) {}
+        let status = self.exit_status();
+        // Someone may have killed the lookout alone.
+        self.killer.kill();
+        match status.and_then(|status| status.code()) {
+            Some(code) => Outcome::Exited(code as u8),
+            None => Outcome::Signaled(status.and_then(|status| status.signal()).unwrap_or(libc::SIGKILL)),
+        }
+    }
+
+    fn exit_status(&self) -> Option<ExitStatus> {
+        const EXITING: u32 = 4;
+        let stat = fs::read(self.entry("stat")).ok()?;
+        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+        let field = |number: usize| after_name.split_whitespace().nth(number - 3)?.parse::<u32>().ok();
+        (field(9)? & EXITING != 0).then_some(ExitStatus::from_raw(field(52)? as i32))
+    }
+
+    fn entry(&self, name: &str) -> PathBuf {
+        format!("/proc/{}/{name}", self.pid).into()
+    }
+}
+
+impl Drop for Init {
+    fn drop(&mut self) {
+        self.killer.kill();
+    }
+}
+
+impl Lookout {
+    fn post(init: BorrowedFd, cgroup: &OwnedFd) -> io::Result<Self> {
+        let switch =
+            File::options().write(true).open(format!("/proc/self/fd/{}/cgroup.kill", cgroup.as_raw_fd()))?;
+        let (warden, lifeline) = io::pipe()?;
+        let own = pidfd_open(Pid::this())?;
+        setns(init, CloneFlags::CLONE_NEWPID)?;
+        let mut forked = process::fork_into(CloneFlags::empty(), None);
+        // A thread that has been joined may not be quite gone.
+        for _ in 0..1000 {
+            if forked != Err(Errno::EINVAL) {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+            forked = process::fork_into(CloneFlags::empty(), None);
+        }
+        let Some(pid) = forked? else {
+            process::exit_after_keeping(&[switch.as_fd(), warden.as_fd()], |closed| {
+                if closed.is_ok() {
+                    let _ = io::copy(&mut &warden, &mut io::sink());
+                }
+                let _ = (&switch).write_all(b"1");
+            })
+        };
+        setns(own, CloneFlags::CLONE_NEWPID)?;
+        Ok(Self { pid, handle: pidfd_open(pid)?, _lifeline: lifeline })
+    }
+}
+
+impl Drop for Lookout {
+    fn drop(&mut self) {
+        let _ = process::pidfd_send_signal(self.handle.as_fd(), nix::sys::signal::Signal::SIGKILL);
+        let _ = process::wait_for_child(Some(self.pid), WaitPidFlag::empty());
+    }
+}
