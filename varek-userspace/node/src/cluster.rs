@@ -1,0 +1,161 @@
+//! From a container's name to its order.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Instant;
+
+use k8s_openapi::ByteString;
+use serde::{Deserialize, Serialize};
+use varek_evidence::display_safe;
+use varek_warden::container::Order;
+
+use crate::annotations::Wishes;
+use crate::api::{Api, PLAN, POD, POLICY, SECRET};
+use crate::pod::Pod;
+use crate::{Error, fitness};
+
+/// The keys under which containerd, and then CRI-O, give a [`Subject`]'s fields in a container's configuration.
+const RUNTIME_KEYS: [[&str; 4]; 2] = [
+    [
+        "io.kubernetes.cri.sandbox-namespace",
+        "io.kubernetes.cri.sandbox-name",
+        "io.kubernetes.cri.sandbox-uid",
+        "io.kubernetes.cri.container-name",
+    ],
+    [
+        "io.kubernetes.pod.namespace",
+        "io.kubernetes.pod.name",
+        "io.kubernetes.pod.uid",
+        "io.kubernetes.container.name",
+    ],
+];
+
+/// One container of one pod, as its runtime names it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Subject {
+    pub namespace: String,
+    pub pod: String,
+    pub uid: String,
+    pub container: String,
+}
+
+impl Subject {
+    /// From the annotations of a container's OCI configuration; `None` outside Kubernetes. A missing field is left
+    /// empty, and then matches nothing.
+    pub fn of(annotations: &BTreeMap<String, String>) -> Option<Self> {
+        let keys = RUNTIME_KEYS.iter().find(|keys| annotations.contains_key(keys[0]))?;
+        let [namespace, pod, uid, container] =
+            keys.map(|key| annotations.get(key).cloned().unwrap_or_default());
+        Some(Self { namespace, pod, uid, container })
+    }
+
+    /// The node's log line, from the policy's name or the refusal.
+    pub(crate) fn outcome(&self, outcome: Result<&String, &String>) -> String {
+        let Self { namespace, pod, container, .. } = self;
+        display_safe(match outcome {
+            Ok(policy) => format!("{namespace}/{pod}/{container}: under the policy {policy}"),
+            Err(why) => format!("{namespace}/{pod}/{container}: refused: {why}"),
+        })
+    }
+}
+
+#[derive(Deserialize)]
+struct Object<S> {
+    spec: S,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct PolicySpec {
+    policy: String,
+    #[serde(default)]
+    dry_run: bool,
+    flow_policy: Option<String>,
+    trust_bundle: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct PlanSpec {
+    plan: String,
+}
+
+#[derive(Deserialize)]
+struct Secret {
+    #[serde(default)]
+    data: BTreeMap<String, ByteString>,
+}
+
+pub struct Cluster {
+    api: Api,
+    runtime_classes: Vec<String>,
+}
+
+impl Cluster {
+    /// Pods may name these runtime classes, or none.
+    pub fn new(kubeconfig: Option<&Path>, runtime_classes: Vec<String>) -> Result<Self, Error> {
+        Ok(Self { api: Api::new(kubeconfig)?, runtime_classes })
+    }
+
+    /// Nothing is cached: a container starts under what the API server holds at that moment, or not at all.
+    pub fn order(&self, subject: &Subject, deadline: Instant) -> Result<Order, Error> {
+        let wishes = self.wishes(subject, deadline)?;
+        let Subject { namespace, pod, uid, container } = subject;
+        let Object::<PolicySpec> { spec } = self.api.get(POLICY, namespace, &wishes.policy, deadline)?;
+        let plan =
+            wishes.plan.map(|name| self.plan(namespace, &name, wishes.plan_sha256, deadline)).transpose()?;
+        let token = wishes.on_behalf_of.map(|name| self.token(namespace, &name, deadline)).transpose()?;
+        let labels = [("namespace", namespace), ("pod", pod), ("pod_uid", uid), ("container", container)];
+        let unless_empty = |text: Option<String>| text.filter(|text| !text.is_empty());
+        Ok(Order {
+            policy_name: format!("{namespace}/{}", wishes.policy),
+            policy: Some(spec.policy),
+            dry_run: spec.dry_run,
+            plan,
+            flow_policy: unless_empty(spec.flow_policy),
+            trust_bundle: unless_empty(spec.trust_bundle),
+            on_behalf_of: token,
+            labels: labels.into_iter().map(|(key, value)| (key.into(), value.clone())).collect(),
+        })
+    }
+
+    /// What the pod asks for, if the container is fit.
+    fn wishes(&self, subject: &Subject, deadline: Instant) -> Result<Wishes, Error> {
+        let Pod { metadata, spec } = self.api.get(POD, &subject.namespace, &subject.pod, deadline)?;
+        if metadata.uid != subject.uid {
+            return Err(Error::Refused(
+                "the API server holds another pod of this name; a static or replaced pod cannot be confined"
+                    .into(),
+            ));
+        }
+        let unknown = || Error::Refused("the pod has no container of this name".into());
+        let container = spec.container(&subject.container).ok_or_else(unknown)?;
+        let wishes = Wishes::read(&metadata.annotations)?;
+        let faults = fitness::faults(&spec, container, &self.runtime_classes);
+        if faults.is_empty() { Ok(wishes) } else { Err(Error::Unfit(faults.join("; "))) }
+    }
+
+    fn plan(
+        &self,
+        namespace: &str,
+        name: &str,
+        pinned: Option<String>,
+        deadline: Instant,
+    ) -> Result<String, Error> {
+        let Object::<PlanSpec> { spec } = self.api.get(PLAN, namespace, name, deadline)?;
+        let digest = varek_daemon::digest(spec.plan.as_bytes());
+        match pinned {
+            Some(pinned) if pinned != digest => Err(Error::Refused(format!(
+                "the VarekPlan {name} has the digest {digest}, which is not the pod's varek.dev/plan-sha256; restore \
+                 the plan, or replace the pod"
+            ))),
+            _ => Ok(spec.plan),
+        }
+    }
+
+    fn token(&self, namespace: &str, name: &str, deadline: Instant) -> Result<String, Error> {
+        let Secret { mut data } = self.api.get(SECRET, namespace, name, deadline)?;
+        let token = data.remove("token").and_then(|token| String::from_utf8(token.0).ok());
+        token
+            .ok_or_else(|| Error::Refused(format!("the Secret {name} must hold a JWT under the key `token`")))
+    }
+}

@@ -1,0 +1,53 @@
+//! One node's service, from its start on.
+
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use varek_policy::Places;
+use varek_warden::container::{Additions, Order};
+
+use crate::desk::Desk;
+use crate::install::{install_profile, install_program};
+use crate::{Cluster, Error, nri};
+
+pub struct Options {
+    pub places: Places,
+    /// Without one, the service account of the node's own pod.
+    pub kubeconfig: Option<PathBuf>,
+    pub runtime_classes: Vec<String>,
+    /// `None` where the runtime has no NRI.
+    pub nri_socket: Option<PathBuf>,
+    /// The kubelet's.
+    pub seccomp_dir: PathBuf,
+    /// Where the runtime is to find this program.
+    pub program: PathBuf,
+    /// Takes an order and the container's variables, as [`varek_warden::container::prepare`] does.
+    pub prepare: fn(&Places, &Path, &Order, &[String]) -> Result<Additions, varek_warden::Error>,
+    /// Takes a line for the node's log.
+    pub say: fn(String),
+}
+
+pub(crate) struct Node {
+    pub options: Options,
+    pub cluster: Cluster,
+    /// Whether the runtime has the plugin in its list.
+    pub is_attached: AtomicBool,
+}
+
+/// Returns only if it cannot start.
+pub fn serve(options: Options) -> Result<Infallible, Error> {
+    let cluster = Cluster::new(options.kubeconfig.as_deref(), options.runtime_classes.clone())?;
+    let desk = Desk::open(&options.places.runtime_dir)?;
+    install_profile(&options.seccomp_dir)?;
+    install_program(&options.program)?;
+    let node = Arc::new(Node { options, cluster, is_attached: AtomicBool::new(false) });
+    (node.options.say)("node started".into());
+    std::thread::scope(|scope| {
+        if let Some(socket) = &node.options.nri_socket {
+            scope.spawn(|| nri::serve(&node, socket));
+        }
+        desk.serve(&node)
+    })
+}
