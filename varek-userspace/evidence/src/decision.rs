@@ -97,6 +97,8 @@ pub struct Decision<'a> {
     pub traffic: Option<&'a Traffic>,
     /// For a launch that starts a sub-agent, its new link in `obo`.
     pub launches: Option<&'a str>,
+    /// Set if the deciding rule is an `ask`. The certificate is then for [`varek_checker::Checker::approved`].
+    pub approval: Option<&'a crate::approval::Approval>,
 }
 
 impl<'a> Decision<'a> {
@@ -127,10 +129,12 @@ impl<'a> Decision<'a> {
             dialed: None,
             traffic: None,
             launches: None,
+            approval: None,
         }
     }
 
-    /// What the audit will ask the checker about this record. `None` for a malformed address.
+    /// What the audit will ask the checker about this record. `None` for a signal, which no rule allows,
+    /// or a malformed address.
     pub fn question(&self) -> Option<Question<'a>> {
         question(self.action, self.resolved, self.flags, self.argv, self.first, self.candidates, self.dialed)
     }
@@ -148,6 +152,7 @@ pub(crate) fn question<'a>(
     let address = || str::from_utf8(path).ok()?.parse().ok();
     Some(match (action, path.strip_prefix(b"unix:")) {
         (Action::Exec, _) => Question::Exec { path, argv, first },
+        (Action::Signal, _) => return None,
         (Action::Map, _) => Question::Map { path },
         (Action::Connect | Action::Send, Some(path)) => Question::Unix { path },
         (Action::Request, _) => Question::Request { object: path },

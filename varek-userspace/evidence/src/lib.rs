@@ -1,6 +1,8 @@
 //! The signed verdict stream: writing, redaction, audit and exports.
 
+pub mod approval;
 mod audit;
+mod behalf;
 mod chain;
 mod decision;
 mod error;
@@ -18,6 +20,7 @@ mod text;
 mod write;
 
 pub use audit::{AnchoredRun, AuditOptions, Follow, Integrity, Pin, Report, Tally, anchored_runs, audit};
+pub use behalf::{Agent, Delegate, EXPIRED, OnBehalfOf, OnExpiry, VerifiedUser};
 pub use chain::sha256_hex;
 pub use decision::{Decision, Traffic, Via, now_ns};
 pub use error::Error;

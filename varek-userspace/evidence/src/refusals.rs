@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use varek_common::{Action, flags};
 use varek_policy::{Origin, Role, RuleId, Verdict};
 
+use crate::approval::Effect;
 use crate::decision::named;
 use crate::redact::{redact, redact_object};
 use crate::{Decision, DecisionRecord, Policy, Reason, action_named, display_safe};
@@ -58,13 +59,8 @@ impl Refusal {
     /// The word that `varek why` takes: `read`, `write`, `exec`, and so on; else the action's name.
     pub fn access(&self) -> &str {
         match action_named(&self.action) {
-            Some(Action::Exec | Action::Map) => "exec",
-            Some(Action::Connect | Action::Send | Action::Proxy) => "connect",
-            Some(Action::Request) => "request",
-            Some(Action::Mcp) => "mcp",
-            Some(Action::Bind) => "listen",
-            Some(_) if self.flags & flags::WRITING != 0 => "write",
-            Some(_) => "read",
+            Some(Action::Signal) => "signal",
+            Some(action) => Effect::of(action, self.flags).name(),
             None => &self.action,
         }
     }
@@ -82,7 +78,16 @@ impl Refusal {
         let line = self.policy_line.map(|line| format!(":{line}")).unwrap_or_default();
         let because = rule.because.as_ref().filter(|because| !rule.text.contains(*because));
         let because = because.map(|because| format!(" (because {because})")).unwrap_or_default();
-        varek_policy::printable(&redact(format!("{}{line}: {}{because}", rule.file, rule.text).as_bytes()))
+        let outcome = match Reason::from_name(&self.reason) {
+            Some(Reason::ApprovalNeeded) => "; nobody was asked, and no grant holds",
+            Some(Reason::ApprovalDenied) => "; the answer was no",
+            Some(Reason::ApprovalTimeout) => "; no answer came in time",
+            Some(Reason::ApprovalLimit) => "; too many calls were waiting already",
+            Some(Reason::GrantStoreUnreadable) => "; the grant store is unusable, see `varek grant list`",
+            _ => "",
+        };
+        let cause = format!("{}{line}: {}{because}{outcome}", rule.file, rule.text);
+        varek_policy::printable(&redact(cause.as_bytes()))
     }
 }
 

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::error::Doing;
 use crate::files::{run_in_name, streams_in};
 use crate::read::{Lines, split_event};
-use crate::{Counts, Error, Event, is_live};
+use crate::{Counts, Error, Event, OnBehalfOf, is_live};
 
 /// How far from a stream's end a checkpoint is looked for.
 const TAIL_BYTES: [u64; 4] = [4 << 10, 64 << 10, 1 << 20, 16 << 20];
@@ -30,6 +30,7 @@ pub struct RunInfo {
     pub state: RunState,
     pub started_ns: u64,
     pub command: Vec<String>,
+    pub on_behalf_of: OnBehalfOf,
     pub backend: String,
     pub dry_run: bool,
     pub anchored: bool,
@@ -61,6 +62,7 @@ impl RunInfo {
             },
             started_ns: start.time_ns(),
             command: serde_json::from_value(start.fields["command"].clone()).unwrap_or_default(),
+            on_behalf_of: OnBehalfOf::of(&start),
             backend: start.text("backend").unwrap_or_default().into(),
             dry_run: start.text("mode") == Some("dry_run"),
             anchored: start.fields["anchored"] == true,

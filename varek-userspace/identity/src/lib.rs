@@ -9,13 +9,13 @@ mod svid;
 mod token;
 mod user;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use error::{Error, Flaw, SvidFlaw};
 pub use keys::{Get, KeySet};
 pub use svid::Svid;
-pub use token::{Actor, Claims, MAX_TOKEN_BYTES, claimed_issuer, token_sha256};
+pub use token::{Actor, Claims, MAX_TOKEN_BYTES, check_unsigned, claimed_issuer, token_sha256};
 pub use user::User;
 use varek_policy::Trust;
 pub use zeroize::Zeroizing;
@@ -25,6 +25,10 @@ pub use zeroize::Zeroizing;
 pub struct Principal {
     pub user: Option<User>,
     pub svid: Option<Svid>,
+    /// Whether the run goes on, and is not revoked, when either expires.
+    pub outlives_expiry: bool,
+    /// The files that verification rested on, which no agent may change.
+    pub trusted_files: Vec<PathBuf>,
 }
 
 impl Principal {

@@ -1,6 +1,6 @@
 //! The agent's X.509 SVID, checked as the SPIFFE standard asks.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use rustls::pki_types::pem::PemObject;
@@ -19,8 +19,6 @@ pub struct Svid {
     pub spiffe_id: String,
     /// When the first certificate of its chain does, in seconds of Unix time.
     pub expires: u64,
-    /// Those that vouched for it.
-    pub bundles: Vec<PathBuf>,
 }
 
 impl Svid {
@@ -30,18 +28,16 @@ impl Svid {
         let spiffe_id = leaf_id(&parse(&chain[0])?)?;
         let domain = domain_of(&spiffe_id).ok_or_else(|| SvidFlaw::Id(shown(&spiffe_id)))?.to_owned();
         check_key(&chain[0], key)?;
-        let mut svid = Self { spiffe_id, expires: u64::MAX, bundles: Vec::new() };
+        let mut limits = Vec::new();
         for (layer, lines) in layers(trust, |layer| &layer.domains) {
             // A domain has two lines while its authority is being replaced.
             let mut outcome = Err(SvidFlaw::Untrusted { domain: domain.clone(), layer }.into());
             for line in lines.iter().filter(|line| line.name == domain) {
-                outcome = outcome.or_else(|_| vouch(&line.bundle, &chain, now).map(|until| (line, until)));
+                outcome = outcome.or_else(|_| vouch(&line.bundle, &chain, now));
             }
-            let (line, until) = outcome?;
-            svid.expires = svid.expires.min(until);
-            svid.bundles.push(line.bundle.clone());
+            limits.push(outcome?);
         }
-        if svid.bundles.is_empty() { Err(SvidFlaw::NoTrust.into()) } else { Ok(svid) }
+        Ok(Self { spiffe_id, expires: limits.into_iter().min().ok_or(SvidFlaw::NoTrust)? })
     }
 }
 

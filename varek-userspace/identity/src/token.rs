@@ -6,6 +6,7 @@ use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, Validation, decode};
 use ring::digest::{SHA256, digest};
 use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::{Flaw, KeySet, shown, signatures};
 
@@ -44,7 +45,7 @@ pub struct Actor {
 struct Header {
     alg: String,
     kid: Option<String>,
-    crit: Option<serde::de::IgnoredAny>,
+    crit: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -87,19 +88,13 @@ impl Unverified {
         let parts = token.split('.').map(|part| URL_SAFE_NO_PAD.decode(part).map(crate::Zeroizing::new));
         let parts = parts.collect::<Result<Vec<_>, _>>().map_err(|_| Flaw::Malformed)?;
         let [header, payload, _] = &parts[..] else { return Err(Flaw::Malformed) };
-        // serde would fill a struct from an array as readily.
-        if ![header, payload].iter().all(|part| part.trim_ascii_start().starts_with(b"{")) {
-            return Err(Flaw::Malformed);
-        }
-        let header: Header = serde_json::from_slice(header).map_err(|_| Flaw::Malformed)?;
+        let header: Header = object(header).map_err(|_| Flaw::Malformed)?;
         let known = ALGORITHMS.iter().find(|(name, _)| *name == header.alg);
         let &(_, algorithm) = known.ok_or_else(|| Flaw::Algorithm(shown(&header.alg)))?;
         if header.crit.is_some() {
             return Err(Flaw::Critical);
         }
-        let payload = serde_json::from_slice(payload)
-            .map_err(|error| if error.is_data() { Flaw::BadClaim } else { Flaw::Malformed })?;
-        Ok(Self { algorithm, key_id: header.kid, payload })
+        Ok(Self { algorithm, key_id: header.kid, payload: object(payload)? })
     }
 
     pub fn issuer(&self) -> Result<&str, Flaw> {
@@ -107,11 +102,41 @@ impl Unverified {
     }
 
     pub fn is_for(&self, is_audience: impl Fn(&str) -> bool) -> Result<bool, Flaw> {
-        Ok(match self.payload.aud.as_ref().ok_or(Flaw::Missing("aud"))? {
-            Audience::One(audience) => is_audience(audience),
-            Audience::Several(audiences) => audiences.iter().any(|audience| is_audience(audience)),
-        })
+        Ok(self.payload.aud.as_ref().ok_or(Flaw::Missing("aud"))?.has(is_audience))
     }
+}
+
+impl Audience {
+    fn has(&self, is_audience: impl Fn(&str) -> bool) -> bool {
+        match self {
+            Self::One(audience) => is_audience(audience),
+            Self::Several(audiences) => audiences.iter().any(|audience| is_audience(audience)),
+        }
+    }
+}
+
+/// Accepts an unexpired token with an audience of ours, whoever made it: its signature is left to its server.
+pub fn check_unsigned(token: &str, is_audience: impl Fn(&str) -> bool, now: u64) -> Result<(), Flaw> {
+    #[derive(Deserialize)]
+    struct Bounds {
+        exp: Option<f64>,
+        aud: Option<Audience>,
+    }
+    let [_, payload, _] = token.split('.').collect::<Vec<_>>()[..] else { return Err(Flaw::Malformed) };
+    let Bounds { exp, aud } = object(&URL_SAFE_NO_PAD.decode(payload).map_err(|_| Flaw::Malformed)?)?;
+    if exp.ok_or(Flaw::Missing("exp"))? <= now as f64 {
+        return Err(Flaw::Expired);
+    }
+    if aud.ok_or(Flaw::Missing("aud"))?.has(is_audience) { Ok(()) } else { Err(Flaw::Audience) }
+}
+
+fn object<T: DeserializeOwned>(text: &[u8]) -> Result<T, Flaw> {
+    // serde would fill a struct from an array as readily.
+    if !text.trim_ascii_start().starts_with(b"{") {
+        return Err(Flaw::Malformed);
+    }
+    serde_json::from_slice(text)
+        .map_err(|error| if error.is_data() { Flaw::BadClaim } else { Flaw::Malformed })
 }
 
 /// The `iss` of a token that has not been verified.
@@ -162,9 +187,7 @@ impl KeySet {
         validation.required_spec_claims.clear();
         let mut flaw = Flaw::UnknownKey;
         for key in self.suiting(claimed.algorithm, claimed.key_id.as_deref()) {
-            flaw = match decode::<serde::de::IgnoredAny>(token, &key, &validation)
-                .map_err(|it| it.into_kind())
-            {
+            flaw = match decode::<IgnoredAny>(token, &key, &validation).map_err(|it| it.into_kind()) {
                 Ok(_) => return Ok(()),
                 Err(ErrorKind::InvalidSignature) => Flaw::Signature,
                 Err(_) => Flaw::Malformed,

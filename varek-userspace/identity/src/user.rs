@@ -26,6 +26,12 @@ impl User {
         str::from_utf8(without_mark(text).trim_ascii()).map_err(|_| Flaw::Malformed)
     }
 
+    /// Whether the token is a word of this text.
+    pub fn has_token_in(&self, text: &[u8]) -> bool {
+        let words = text.split(|byte| !byte.is_ascii_alphanumeric() && !b"-_.".contains(byte));
+        words.filter_map(|word| str::from_utf8(word).ok()).any(|word| token_sha256(word) == self.token_sha256)
+    }
+
     /// Every layer that trusts any issuer must accept the token, with the keys that its own line leads to.
     pub fn verify(token: &str, trust: &[Trust], get: Get, now: u64) -> Result<Self, Error> {
         let claimed = Unverified::read(token)?;

@@ -86,6 +86,11 @@ pub fn is_plain(path: &[u8]) -> bool {
     path.split(|&byte| byte == b'/').all(is_proper)
 }
 
+/// Of a link in `/proc`, whether it stands for a descriptor.
+fn is_descriptor_link(path: &[u8]) -> bool {
+    path.rsplit(|&byte| byte == b'/').nth(1) == Some(b"fd")
+}
+
 /// Where a symbolic link leads.
 enum Lead {
     Text(Vec<u8>),
@@ -113,7 +118,11 @@ impl Request<'_> {
     pub fn resolve(&self, operand: Operand, path: &[u8]) -> Result<Object> {
         let fd = match operand {
             Operand::Path { at, flags, .. } if path.is_empty() && flags & libc::AT_EMPTY_PATH != 0 => {
-                self.caller.locate(at)?
+                let target = self.caller.locate(at)?;
+                if matches!(self.call.number, libc::SYS_execveat | libc::SYS_linkat) {
+                    self.ensure_not_anothers_deleted(target.as_fd())?;
+                }
+                target
             }
             Operand::Path { at, .. } => {
                 return self.find(self.start(at, path)?.as_ref(), path, operand.follows());
@@ -243,7 +252,8 @@ impl Request<'_> {
             return Err(Errno::EACCES);
         }
         let number = str::from_utf8(name).ok().and_then(|name| name.parse().ok());
-        number.and_then(|number| self.caller.take(number).ok()).ok_or(Errno::ENOENT)
+        let target = number.and_then(|number| self.caller.take(number).ok()).ok_or(Errno::ENOENT)?;
+        self.ensure_not_anothers_deleted(target.as_fd()).map(|()| target)
     }
 
     fn lead(&self, folder: BorrowedFd, name: &[u8], link: BorrowedFd, status: &Status) -> Result<Lead> {
@@ -253,7 +263,11 @@ impl Request<'_> {
             view.ensure_visible(&path)?;
             if within_process(&path)?.is_some() {
                 self.ensure_own_party(link, status)?;
-                return openat(folder, name, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).map(Lead::Jump);
+                let target = openat(folder, name, OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
+                if is_descriptor_link(&path) {
+                    self.ensure_not_anothers_deleted(target.as_fd())?;
+                }
+                return Ok(Lead::Jump(target));
             }
         }
         self.link_text(link, status).map(Lead::Text)
@@ -272,6 +286,8 @@ impl Request<'_> {
                     format!("{process}/task/{thread}")
                 };
                 return Ok(text.into());
+            } else if is_descriptor_link(&path) && self.run.parted().is_some() && self.run.hooks.is_none() {
+                return self.descriptor_text(&path);
             }
         }
         Ok(readlinkat(link, c"")?.into_vec())

@@ -1,15 +1,16 @@
 //! The one place where a run's decisions, from the hooks and from the mediator, enter its stream.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use varek_common::Action;
 use varek_common::event::Outcome;
 use varek_evidence::{Decision, Ground, Reason, Stream, Via};
-use varek_policy::{Record, Role, Verdict};
+use varek_policy::{Record, Verdict};
 use varek_sandbox::Killer;
 use varek_solver::{Ruling, Solver};
 
+use crate::egress::Namings;
 use crate::lock;
 use crate::meter::Meter;
 use crate::records::Call;
@@ -19,6 +20,8 @@ use crate::subjects::Roll;
 pub struct Scribe {
     desk: Mutex<Desk>,
     is_open: AtomicBool,
+    /// The Unix time, in seconds, at which the run loses its authority; or 0.
+    closes: AtomicU64,
     pub killer: Killer,
 }
 
@@ -27,19 +30,35 @@ pub struct Desk {
     pub meter: Meter,
     pub rules: Arc<Rules>,
     pub subjects: Roll,
+    pub namings: Namings,
+    /// Whose proofs have expired: `user`, `agent` or both.
+    pub expired: Vec<&'static str>,
     /// Why the run was stopped, if it was.
     pub failure: Option<String>,
 }
 
 impl Scribe {
     pub fn new(stream: Stream, rules: Arc<Rules>, killer: Killer) -> Self {
-        let desk = Desk { stream, meter: Meter::default(), rules, subjects: Roll::default(), failure: None };
-        Self { desk: desk.into(), is_open: true.into(), killer }
+        let desk = Desk {
+            stream,
+            meter: Meter::default(),
+            rules,
+            subjects: Roll::default(),
+            namings: Namings::default(),
+            expired: Vec::new(),
+            failure: None,
+        };
+        Self { desk: desk.into(), is_open: true.into(), closes: 0.into(), killer }
     }
 
     /// Has the mediator refuse every later call. Returns whether it was still allowing any.
     pub fn refuse_from_now(&self) -> bool {
         self.is_open.swap(false, SeqCst)
+    }
+
+    /// Has the mediator refuse every call from that second, however late the revocation comes.
+    pub fn refuse_from(&self, time: u64) {
+        self.closes.store(time, SeqCst);
     }
 
     pub fn desk(&self) -> MutexGuard<'_, Desk> {
@@ -63,7 +82,8 @@ impl varek_mediator::Recorder for Scribe {
     }
 
     fn is_open(&self) -> bool {
-        self.is_open.load(SeqCst)
+        let closes = self.closes.load(SeqCst);
+        self.is_open.load(SeqCst) && (closes == 0 || varek_identity::now() < closes)
     }
 }
 
@@ -79,7 +99,10 @@ impl Desk {
             decision = Decision { enforced: false, ..refused_by_rules(shadow, &ruling, decision) };
         }
         // Later records of a sub-agent rest on that of its launch.
-        let is_routine = decision.allowed && decision.enforced && decision.launches.is_none();
+        let is_routine = decision.allowed
+            && decision.enforced
+            && decision.launches.is_none()
+            && decision.approval.is_none();
         if is_routine && self.rules.recorded.settings.record == Record::Refusals {
             return Ok(());
         }
@@ -91,7 +114,7 @@ impl Desk {
     /// The table says only yes or no, so the rule behind a hook's verdict is found here.
     pub fn record_hook(&mut self, call: &Call, boot_ns: u64) -> Result<(), String> {
         let (verdict, reason) = meaning(call);
-        let actor = self.subjects.holder(call.ticket);
+        let (actor, names) = (self.subjects.holder(call.ticket), self.namings.names(call.naming));
         let decision = Decision {
             subject: actor.as_ref().map_or(0, |actor| actor.subject),
             obo: actor.as_ref().map_or(&[], |actor| &actor.obo),
@@ -100,6 +123,7 @@ impl Desk {
             first: call.outcome == Outcome::FirstLaunch,
             reason,
             via: Via::Kernel,
+            candidates: names.as_deref().unwrap_or_default(),
             errno: call.outcome.errno(),
             ..Decision::new(call.action, call.object, call.flags, verdict)
         };
@@ -136,11 +160,8 @@ fn refused_by_rules<'a>(solver: &Solver, ruling: &Ruling, decision: Decision<'a>
     if decision.question().is_some_and(|question| solver.is_outside_plan(&question)) {
         return Decision { verdict: Verdict::Satisfied, rule: None, reason: Reason::OutsidePlan, ..decision };
     }
-    let layer = ruling.rule.and_then(|rule| solver.layers().0.get(rule.layer as usize));
-    let reason = match layer.map(|layer| layer.role) {
-        Some(Role::Keystone) => Reason::ProtectedObject,
-        _ => Reason::usual(decision.action, ruling.verdict, decision.resolved, decision.flags),
-    };
+    let usual = Reason::usual(decision.action, ruling.verdict, decision.resolved, decision.flags);
+    let reason = Reason::of_rule(solver.layers(), ruling.rule).unwrap_or(usual);
     Decision { verdict: ruling.verdict, rule: ruling.rule, reason, ..decision }
 }
 

@@ -18,7 +18,7 @@ use crate::table::Table;
 /// A confined sub-agent's rules.
 pub struct Confined {
     pub solver: Arc<Solver>,
-    checker: Arc<Checker>,
+    pub checker: Arc<Checker>,
 }
 
 pub fn confined(policy: &Effective) -> Vec<Confined> {
@@ -51,6 +51,7 @@ pub fn widen(placement: &mut Placement, policy: &Effective, tables: &[Table]) {
             binds,
             sends,
             signals,
+            renames: _,
         } = wanted;
         let missing: Vec<_> = opens.into_iter().filter(|class| !placement.opens.contains(class)).collect();
         placement.opens.extend(missing);
@@ -128,8 +129,9 @@ impl varek_mediator::Nursery for Nursery {
         let rules = self.scribe.desk().rules.clone();
         let table = rules.subject_tables.get(actor.subject as usize).map(Table::source);
         let subagent = SubAgent { pid: pid.cast_signed(), number: actor.number, party: actor.party };
+        self.scribe.desk().namings.admit(self.ticket, actor).map_err(|error| error.to_string())?;
         let has_cgroup = self.nest.settle(subagent, table.as_ref()).map_err(|error| error.to_string())?;
-        let obo = [&["agent".to_owned()][..], &actor.obo].concat();
+        let obo = self.scribe.desk().stream.obo(&actor.obo);
         let fields = json!({
             "name": name,
             "number": actor.number,

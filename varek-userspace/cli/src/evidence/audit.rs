@@ -79,6 +79,9 @@ fn describe(report: &Report, path: PathBuf) -> Result<String, std::fmt::Error> {
         };
         writeln!(text, "key: {key} ({trust})")?;
     }
+    if let Some(whom) = report.on_behalf_of.describe() {
+        writeln!(text, "acted: {whom}")?;
+    }
     writeln!(text, "calls: {} allowed, {} refused, in {records} records", calls.allowed, calls.refused)?;
     writeln!(
         text,

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use serde_json::{Value, json};
 use varek_evidence::{
-    DecisionRecord, Reader, Record, Refusal, Refusals, display_path, display_safe, to_json,
+    DecisionRecord, OnBehalfOf, Reader, Record, Refusal, Refusals, display_path, display_safe, to_json,
 };
 
 use super::{find_log, print};
@@ -23,7 +23,7 @@ pub struct Args {
     /// Only this sub-agent's
     #[arg(long, visible_alias = "for", value_name = "NAME")]
     subagent: Option<String>,
-    /// Only if the run acted for this user, or was started by this login
+    /// Only if the run acted for this user, or had no verified user and was started by this login
     #[arg(long, value_name = "SUBJECT")]
     user: Option<String>,
     /// Only calls that were really refused
@@ -39,35 +39,38 @@ pub struct Args {
 
 impl Args {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let refusals = self.collect()?;
+        let (refusals, behalf) = self.collect()?;
         let mut groups = refusals.most_frequent_first();
         groups.truncate(self.limit.unwrap_or(usize::MAX));
         let total = refusals.total();
         let not_shown = groups.iter().fold(total, |left, group| left.saturating_sub(group.count));
         print(&if self.json {
             let groups = Value::from_iter(groups.into_iter().map(as_json));
-            to_json(&json!({ "total": total, "not_shown": not_shown, "refusals": groups })) + "\n"
+            to_json(
+                &json!({ "total": total, "not_shown": not_shown, "refusals": groups, "on_behalf_of": behalf }),
+            ) + "\n"
         } else if total == 0 {
             "no refusals\n".into()
         } else {
             let rest = (not_shown > 0).then(|| format!("{not_shown:>7}  more, not shown\n"));
-            groups.into_iter().map(describe).chain(rest).collect()
+            let whom = behalf.describe().map(|whom| format!("the run acted {whom}\n"));
+            whom.into_iter().chain(groups.into_iter().map(describe)).chain(rest).collect()
         })?;
         Ok(ExitCode::SUCCESS)
     }
 
-    fn collect(&self) -> anyhow::Result<Refusals> {
+    fn collect(&self) -> anyhow::Result<(Refusals, OnBehalfOf)> {
         let mut reader = Reader::open(&find_log(self.log.as_deref(), None)?)?;
         let (mut refusals, mut for_user) = (Refusals::new(MAX_GROUPS), None);
+        let mut behalf = OnBehalfOf::default();
         while let Some(entry) = reader.read()? {
             match &entry.record {
                 Record::Event(start) if start.name == "run_start" => {
-                    let names = [
-                        &start.fields["on_behalf_of"]["user"]["subject"],
-                        &start.fields["operator"]["login"],
-                    ];
-                    for_user =
-                        Some(self.user.as_ref().is_none_or(|user| names.iter().any(|name| *name == user)));
+                    behalf = OnBehalfOf::of(start);
+                    // A login is only claimed, so it never stands in for a verified user.
+                    let verified = behalf.user.as_ref().map(|user| &*user.subject);
+                    let name = verified.or(start.fields["operator"]["login"].as_str());
+                    for_user = Some(self.user.as_deref().is_none_or(|user| name == Some(user)));
                 }
                 Record::Decision(record) if for_user == Some(true) && self.wants(record) => {
                     refusals.add_record(record, entry.policy);
@@ -80,7 +83,7 @@ impl Args {
             "{} is not a stream: it has no `run_start`",
             display_path(reader.path())
         );
-        Ok(refusals)
+        Ok((refusals, behalf))
     }
 
     fn wants(&self, record: &DecisionRecord) -> bool {

@@ -46,6 +46,7 @@ fn describe(run: &RunInfo) -> String {
         command.replace_range(cut.., "...");
     }
     command += if run.dry_run { " (dry run)" } else { "" };
+    command.extend(run.on_behalf_of.describe().map(|whom| format!(" ({whom})")));
     let (id, backend) = (display_safe(&run.run), display_safe(&run.backend));
     row([&id, &utc(run.started_ns), &state, &backend, &allowed, &refused, &command])
 }

@@ -6,12 +6,16 @@ use varek_policy::{Layers, Role, Verdict};
 
 use super::allows::{Finding, Rules};
 use super::anchor::AnchorCheck;
+use super::approvals::Approvals;
 use super::context::Context;
 use super::exempt::Exemptions;
+use super::identity::Identity;
 use super::policy_file::PolicyFile;
 use super::seals::Seals;
 use super::{AuditOptions, Integrity, Report, Tally};
-use crate::{DecisionRecord, Entry, Error, Event, Policy, Reader, Record, display_safe, to_json, utc};
+use crate::{
+    DecisionRecord, Entry, Error, Event, OnBehalfOf, Policy, Reader, Record, display_safe, to_json, utc,
+};
 
 const MAX_NOTES: usize = 32;
 
@@ -28,7 +32,9 @@ pub struct Auditor<'a> {
     /// The agent's, then each confined sub-agent's. Empty if the rules are not to be had.
     rules: Vec<Rules>,
     context: Context,
+    identity: Identity,
     exemptions: Exemptions,
+    approvals: Approvals,
     own_format: bool,
     /// The most records between two checkpoints, if the stream must have them.
     spacing: Option<u64>,
@@ -57,10 +63,12 @@ impl<'a> Auditor<'a> {
                 run: run.into(),
                 key: seals.key.map(|key| key.to_string()),
                 pinned: seals.pinned,
+                on_behalf_of: OnBehalfOf::of(start),
                 start: start.clone(),
                 ..Report::default()
             },
             tally: Tally::default(),
+            approvals: Approvals::new(start, seals.key),
             seals,
             anchor: anchor.transpose()?,
             policy_file: options.policy.as_deref().map(PolicyFile::read).transpose()?,
@@ -68,6 +76,7 @@ impl<'a> Auditor<'a> {
             plan_file: options.plan.as_deref().map(PolicyFile::read).transpose()?,
             rules: Vec::new(),
             context: Context::default(),
+            identity: Identity::new(start),
             exemptions: Exemptions::new(start, entry.policy),
             own_format: start.fields.get("varek_format").is_some(),
             spacing: checkpointed.then(|| start.number("checkpoint_every").unwrap_or(64)),
@@ -166,6 +175,10 @@ impl<'a> Auditor<'a> {
         } else if !record.enforced && !self.report.dry_run {
             return Err("a refusal was not enforced, though this is no dry run".into());
         }
+        if self.own_format {
+            let named = self.identity.decision(record).and_then(|()| self.context.check_caller(record));
+            named.map_err(|problem| format!("in record {}, {problem}", record.seq))?;
+        }
         self.tally.calls.add(record.allowed(), record.enforced, record.count);
         if record.verdict == Verdict::Unknown {
             self.tally.unknown = self.tally.unknown.saturating_add(record.count);
@@ -202,7 +215,10 @@ impl<'a> Auditor<'a> {
         }
         self.context.check(record, policy, self.own_format)?;
         match self.rules.get(record.subject as usize) {
-            Some(rules) => rules.check(record, &mut self.exemptions),
+            Some(rules) => {
+                self.approvals.check(record, &rules.checker, policy)?;
+                rules.check(record, &mut self.exemptions)
+            }
             None if self.rules.is_empty() => Ok(Finding::WithoutRules),
             None => Err("this VAREK has no rules for its subject".into()),
         }
@@ -211,6 +227,12 @@ impl<'a> Auditor<'a> {
     fn event(&mut self, event: &Event, entry: &Entry) -> Result<(), String> {
         let when = || utc(event.time_ns());
         self.context.event(event, entry.policy)?;
+        if self.own_format
+            && let Some(note) = self.identity.event(event, &entry.policy.settings)?
+        {
+            self.note(note);
+        }
+        self.approvals.event(event)?;
         match &*event.name {
             "run_start" => return self.take_policy(event, entry),
             "policy_reloaded" if self.own_format => {

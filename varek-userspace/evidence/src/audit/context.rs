@@ -111,18 +111,23 @@ impl Context {
         }
     }
 
+    /// Of any record, a refusal too.
+    pub fn check_caller(&self, record: &DecisionRecord) -> Result<(), String> {
+        match subagents(record).split_last() {
+            Some((last, before)) if self.launched.get(last).is_none_or(|launcher| launcher != before) => {
+                Err(format!("no launch started {} beneath that chain", display_safe(last)))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn check_chain(
         &mut self,
         record: &DecisionRecord,
         policy: &Policy,
         rule: Option<&Rule>,
     ) -> Result<(), String> {
-        let chain = Vec::from_iter(record.obo.iter().skip(1).map(|link| link.0.to_string()));
-        if let Some((last, before)) = chain.split_last()
-            && self.launched.get(last).is_none_or(|launcher| launcher != before)
-        {
-            return Err(format!("no launch started {} beneath that chain", display_safe(last)));
-        }
+        let chain = subagents(record);
         let number =
             |link: &String| policy.confined.iter().position(|known| Some(&*known.name) == subagent(link));
         if chain.iter().rev().find_map(number).map_or(0, |index| index + 1) != record.subject as usize {
@@ -136,6 +141,10 @@ impl Context {
         self.launched.insert(link.clone(), chain);
         Ok(())
     }
+}
+
+fn subagents(record: &DecisionRecord) -> Vec<String> {
+    record.obo.iter().skip_while(|link| link.0 != "agent").skip(1).map(|link| link.0.to_string()).collect()
 }
 
 /// The name in `subagent:NAME#N`.

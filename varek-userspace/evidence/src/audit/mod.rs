@@ -2,9 +2,11 @@
 
 mod allows;
 mod anchor;
+mod approvals;
 mod auditor;
 mod context;
 mod exempt;
+mod identity;
 mod policy_file;
 mod report;
 mod seals;

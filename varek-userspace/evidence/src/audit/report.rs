@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use crate::{Counts, Event};
+use crate::{Counts, Event, OnBehalfOf};
 
 /// How much stands behind the stream's bytes, from least to most.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,12 +61,13 @@ pub struct Tally {
     pub without_rules: u64,
 }
 
-/// Text here is safe to print, except in `start` and `end`.
+/// Text here is safe to print, except in `on_behalf_of`, `start` and `end`.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Report {
     /// The first fault, and its place. The audit passed if there is none.
     pub failure: Option<String>,
     pub run: String,
+    pub on_behalf_of: OnBehalfOf,
     pub integrity: Integrity,
     pub key: Option<String>,
     pub pinned: Option<Pin>,

@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 
 use super::services::Servers;
 use super::{jsf, shown};
-use crate::audit::audit_each;
+use crate::audit::{audit_each, subagent};
 use crate::redact::{redact, redact_str};
 use crate::{
-    AuditOptions, DecisionRecord, Error, Follow, Record, Report, SigningKey, Tally, key, now_ns, to_json, utc,
+    AuditOptions, DecisionRecord, Error, Follow, OnBehalfOf, Record, Report, SigningKey, Tally, key, now_ns,
+    to_json, utc,
 };
 
 /// The document is signed whole, and so is held in memory: about 2 KB for each object.
@@ -24,6 +25,8 @@ struct Object {
     actions: BTreeMap<String, u64>,
     /// The first record's properties.
     first: Vec<(&'static str, String)>,
+    /// The sub-agents that were allowed it, by name, each with its first record.
+    subagents: BTreeMap<String, u64>,
 }
 
 /// The document is `None` unless the audit passes. `agent` names the run in place of its command.
@@ -48,6 +51,9 @@ pub fn export_cyclonedx(
             let object =
                 objects.entry(redact(record.object()).into_owned()).or_insert_with(|| Object::new(record));
             object.actions.entry(record.action.to_string()).or_insert(record.seq);
+            if let Some(name) = record.obo.last().and_then(|link| subagent(&link.0)) {
+                object.subagents.entry(name.into()).or_insert(record.seq);
+            }
         }
         match objects.len() > MAX_OBJECTS {
             true => Err(Error::file(stream, "allows over a million objects; export it with `--format ocsf`")),
@@ -84,7 +90,7 @@ impl Object {
             ("certificate.witness", record.cert_witness.to_string()),
             ("certificate.check", record.check.to_string()),
         ];
-        Self { actions: BTreeMap::new(), first }
+        Self { actions: BTreeMap::new(), first, subagents: BTreeMap::new() }
     }
 
     /// `None` if only records after the last signature name the object.
@@ -96,6 +102,8 @@ impl Object {
             .map(|(action, _)| action)
             .collect();
         let list = Vec::from_iter(actions.iter().map(String::as_str)).join(", ");
+        let subagents = self.subagents.into_iter().filter(|(_, seq)| *seq < signed_records);
+        let rest = self.first.into_iter().chain(subagents.map(|(name, _)| ("subagent", name)));
         let exact = str::from_utf8(name).is_err().then(|| ("name.hex", hex::encode(name)));
         let digest = digest(&SHA1, &[&URL_NAMESPACE.to_be_bytes(), name].concat());
         let id = uuid(*digest.as_ref().first_chunk()?, 5);
@@ -105,7 +113,7 @@ impl Object {
                 "bom-ref": format!("authorized-object:{id}"),
                 "name": String::from_utf8_lossy(name),
                 "description": format!("Allowed for {list}."),
-                "properties": properties(actions.into_iter().map(|action| ("action", action)).chain(self.first).chain(exact)),
+                "properties": properties(actions.into_iter().map(|action| ("action", action)).chain(rest).chain(exact)),
             })
         })
     }
@@ -155,6 +163,9 @@ fn head(report: &Report, agent: &str) -> Value {
          at hand, so could not be decided again.",
         report.run, calls.allowed, calls.refused, report.integrity, decided_again,
     );
+    if let Some(whom) = report.on_behalf_of.describe() {
+        text += &format!(" It acted {whom}.");
+    }
     if report.dry_run {
         text += &format!(" This was a dry run: {} refusals were let through.", calls.not_enforced);
     }
@@ -180,7 +191,7 @@ fn head(report: &Report, agent: &str) -> Value {
                 "name": agent,
                 "version": started,
                 "description": "One run of an agent under VAREK.",
-                "properties": properties(run),
+                "properties": properties(run.into_iter().chain(on_behalf_of(&report.on_behalf_of))),
             },
             "properties": properties(verdicts),
         },
@@ -192,6 +203,22 @@ fn head(report: &Report, agent: &str) -> Value {
             "text": text,
         }],
     })
+}
+
+fn on_behalf_of(behalf: &OnBehalfOf) -> Vec<(&'static str, String)> {
+    let user = behalf.user.iter().flat_map(|user| {
+        [
+            ("on_behalf_of.user", user.subject.clone()),
+            ("on_behalf_of.issuer", user.issuer.clone()),
+            ("on_behalf_of.audience", user.audience.clone()),
+            ("on_behalf_of.expires", utc(user.expires.saturating_mul(1_000_000_000))),
+            ("on_behalf_of.token_sha256", user.token_sha256.clone()),
+        ]
+    });
+    let actors = behalf.actors.iter().map(|actor| ("on_behalf_of.actor", actor.subject.clone()));
+    user.chain(actors)
+        .chain(behalf.agent.spiffe_id.clone().map(|id| ("on_behalf_of.spiffe_id", id)))
+        .collect()
 }
 
 fn operator(operator: &Value) -> String {

@@ -14,8 +14,8 @@ use crate::redact::redact_str;
 use crate::refusals::origin;
 use crate::write::redact_value;
 use crate::{
-    AuditOptions, DecisionRecord, Entry, Error, Event, Follow, Ground, Reason, Record, Report, audit, now_ns,
-    to_json,
+    AuditOptions, DecisionRecord, Entry, Error, Event, Follow, Ground, Reason, Record, Report, VerifiedUser,
+    audit, now_ns, to_json,
 };
 
 pub const OCSF_VERSION: &str = "1.9.0";
@@ -87,6 +87,7 @@ fn decision(record: &DecisionRecord, entry: &Entry, report: &Report, agent: Opti
     let object = shown(record.object());
     let (class, activity) = match record.action.split_once('.') {
         Some(("file", name)) => (FILE, file_activity(name, record.flags)),
+        Some(("process", "signal")) => (PROCESS, OTHER),
         Some(("process", _)) => (PROCESS, 1),
         Some(("net", "bind")) => (NETWORK, 7),
         Some(("net", "request")) => {
@@ -114,6 +115,7 @@ fn decision(record: &DecisionRecord, entry: &Entry, report: &Report, agent: Opti
     let mut event = base(class, activity, record.time_ns, report, agent);
     match class {
         FILE => event["file"] = file(&object),
+        PROCESS if activity == OTHER => event["process"] = json!({ "uid": object }),
         PROCESS => {
             let argv =
                 crate::redact_argv(&record.argv).map(|word| String::from_utf8_lossy(&word).into_owned());
@@ -159,6 +161,8 @@ fn decision(record: &DecisionRecord, entry: &Entry, report: &Report, agent: Opti
     event["status_id"] = if record.allowed() && record.errno == 0 { 1 } else { 2 }.into();
     event["count"] = record.count.into();
     event["actor"]["process"] = json!({ "pid": record.pid });
+    let subagent = record.obo.last().filter(|link| link.0.starts_with("subagent:"));
+    set(&mut event["actor"], "app_uid", subagent.map_or("", |link| &link.0));
     event["metadata"]["sequence"] = record.seq.into();
     set(&mut event["metadata"], "uid", &record.report_id);
 
@@ -179,6 +183,9 @@ fn decision(record: &DecisionRecord, entry: &Entry, report: &Report, agent: Opti
         "obo": whole["obo"],
         "record": whole,
     });
+    if let Some(approval) = event["unmapped"]["varek"]["record"].get("approval").cloned() {
+        event["unmapped"]["varek"]["approval"] = approval;
+    }
     if !record.check.is_empty() {
         event["unmapped"]["varek"]["certificate"] =
             json!({ "rule": record.cert_rule, "witness": record.cert_witness, "check": record.check });
@@ -205,7 +212,7 @@ fn lifecycle(record: &Event, report: &Report, agent: Option<&str>) -> Value {
     let (class, activity) = match &*record.name {
         "run_start" => (LIFECYCLE, 3),
         "run_end" => (LIFECYCLE, 4),
-        "revoked" | "on_behalf_of_expired" => (LIFECYCLE, 7),
+        "revoked" | crate::EXPIRED => (LIFECYCLE, 7),
         "policy_reloaded" => (LIFECYCLE, 8),
         "dns_question" => (DNS, 1),
         _ => (LIFECYCLE, OTHER),
@@ -266,11 +273,14 @@ fn base(class: u32, activity: u32, time_ns: u64, report: &Report, agent: Option<
         event["actor"]["user"] = json!({ "uid": uid.to_string() });
         set(&mut event["actor"]["user"], "name", start["operator"]["login"].as_str().unwrap_or_default());
     }
-    let user = &start["on_behalf_of"]["user"];
-    if let (Some(subject), Some(token)) = (user["subject"].as_str(), user["token_sha256"].as_str()) {
+    let behalf = &report.on_behalf_of;
+    set(&mut event["ai_agent"], "uid", behalf.agent.spiffe_id.as_deref().unwrap_or_default());
+    if let Some(VerifiedUser { issuer, subject, token_sha256, expires, .. }) = &behalf.user {
         event["actor"]["user"] = json!({ "uid": subject });
-        event["delegation"] = json!({ "uid": token });
-        set(&mut event["delegation"], "issuer_uid", user["issuer"].as_str().unwrap_or_default());
+        event["actor"]["session"] =
+            json!({ "uid": token_sha256, "issuer": issuer, "expiration_time": expires.saturating_mul(1000) });
+        event["delegation"] = json!({ "uid": token_sha256 });
+        set(&mut event["delegation"], "issuer_uid", issuer);
     }
     event
 }

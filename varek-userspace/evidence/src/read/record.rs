@@ -115,6 +115,7 @@ pub struct DecisionRecord<'a> {
     /// The link that a launch adds to `obo`.
     #[serde(rename = "subagent")]
     pub launches: Option<String>,
+    pub approval: Option<crate::approval::Approval>,
     target_hex: Option<String>,
     resolved_hex: Option<String>,
     argv_hex: Option<Vec<String>>,

@@ -23,7 +23,9 @@ pub use self::retention::Retention;
 use self::segments::Segments;
 use crate::error::Doing;
 use crate::json::{push, push_value};
-use crate::{Counts, Decision, Error, FORMAT, Refusals, SigningKey, chain, files, key, now_ns, rules};
+use crate::{
+    Counts, Decision, Error, FORMAT, OnBehalfOf, Refusals, SigningKey, chain, files, key, now_ns, rules,
+};
 
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(1);
 /// How many different refusals a run's summary can list.
@@ -36,6 +38,7 @@ const OWN_FIELDS: [&str; 5] = ["event", "run", "timestamp_ns", "chain", "sig"];
 pub struct Stream {
     options: Options,
     policy: Policy,
+    on_behalf_of: OnBehalfOf,
     log: Log,
     pending: Pending,
     counts: Counts,
@@ -89,7 +92,8 @@ impl Stream {
             options,
             policy: start.policy,
             log,
-            pending: Pending::default(),
+            pending: Pending::new(start.on_behalf_of.head()),
+            on_behalf_of: start.on_behalf_of,
             counts: Counts::default(),
             refusals: Refusals::new(SUMMARY_GROUPS),
             last_checkpoint: (Instant::now(), 0),
@@ -101,6 +105,15 @@ impl Stream {
 
     pub fn run_id(&self) -> &str {
         &self.log.run
+    }
+
+    pub fn on_behalf_of(&self) -> &OnBehalfOf {
+        &self.on_behalf_of
+    }
+
+    /// For an event, the `obo` that a decision with these sub-agents gets.
+    pub fn obo(&self, subagents: &[String]) -> Value {
+        self.on_behalf_of.head().iter().copied().chain(subagents.iter().map(String::as_str)).collect()
     }
 
     pub fn path(&self) -> &Path {

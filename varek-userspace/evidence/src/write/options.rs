@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 use varek_policy::{Confined, Layers, Role, Rule, Settings};
 
 use super::Retention;
-use crate::DecisionRecord;
 use crate::redact::{redact, redact_argv};
+use crate::{DecisionRecord, OnBehalfOf};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -74,6 +74,7 @@ pub struct RunStart {
     /// The audit accepts [`crate::Reason::InheritedDescriptor`] for these objects alone.
     pub inherited: Vec<Inherited>,
     pub operator: Operator,
+    pub on_behalf_of: OnBehalfOf,
 }
 
 /// A descriptor that the command starts with.
@@ -156,6 +157,8 @@ impl Policy {
 impl RunStart {
     pub(super) fn fields(&self, run: &str) -> Value {
         let Operator { uid, login, source } = &self.operator;
+        let mut on_behalf_of = self.on_behalf_of.clone();
+        on_behalf_of.agent.run = run.into();
         let command = redact_argv(&self.command).map(|word| String::from_utf8_lossy(&word).into_owned());
         json!({
             "warden": env!("CARGO_PKG_VERSION"),
@@ -168,7 +171,7 @@ impl RunStart {
             "isolation": self.isolation,
             "agent_env": self.env_names,
             "inherited": self.inherited,
-            "on_behalf_of": { "agent": { "run": run } },
+            "on_behalf_of": on_behalf_of,
             "operator": { "uid": uid, "login": login, "source": source, "verified": false },
         })
     }

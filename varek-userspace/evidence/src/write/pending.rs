@@ -30,6 +30,8 @@ pub struct Pending {
     text: Vec<u8>,
     /// An open-addressed index: one more than a position in `records`, or zero.
     slots: Vec<u16>,
+    /// Every record's `obo` field, up to its sub-agents.
+    obo_head: String,
 }
 
 /// All that two decisions must share to be folded, apart from their objects. The rule follows from these.
@@ -63,6 +65,10 @@ struct Waiting {
 }
 
 impl Pending {
+    pub fn new(head: &[&str]) -> Self {
+        Self { obo_head: format!(",\"obo\":[\"{}\"", head.join("\",\"")), ..Self::default() }
+    }
+
     pub fn len(&self) -> usize {
         self.records.len()
     }
@@ -79,6 +85,7 @@ impl Pending {
             decision.traffic.is_some() || decision.dialed.is_some() || !decision.candidates.is_empty();
         if !decision.allowed
             || has_more
+            || decision.approval.is_some()
             || matches!(decision.action, Exec | RenameFrom | RenameTo | LinkFrom | LinkTo)
         {
             return Err(None);
@@ -158,7 +165,7 @@ impl Pending {
         push(line, &["\",\"run\":\"", run]);
         push_number(line, "\",\"seq\":", seq);
         push_number(line, ",\"agent_pid\":", pid);
-        push(line, &[",\"obo\":[\"agent\""]);
+        push(line, &[&self.obo_head]);
         line.extend_from_slice(part(&self.text, &waiting.obo));
         push(line, &["]", if enforced { "" } else { ",\"enforced\":false" }]);
         push(line, &[",\"action\":\"", action.name(), "\""]);

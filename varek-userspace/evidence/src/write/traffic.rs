@@ -18,6 +18,10 @@ pub fn push_extras(line: &mut Vec<u8>, decision: &Decision) {
     if decision.subject != 0 {
         push_number(line, ",\"cert_subject\":", decision.subject);
     }
+    if let Some(approval) = decision.approval {
+        push(line, &[",\"approval\":"]);
+        push_value(line, approval);
+    }
     if let Some(link) = decision.launches {
         push_bytes_field(line, "subagent", link.as_bytes());
     }

@@ -1,24 +1,22 @@
 //! The launch that starts a sub-agent: what it must satisfy, and the change of actor at its exec stop.
 
-use std::fs::File;
-use std::io::Read;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use nix::Result;
+use nix::errno::Errno;
 use nix::fcntl::OFlag;
-use ring::digest::{Context, SHA256};
+use varek_common::Action;
 use varek_common::run::MAX_SUBAGENT_LAUNCHES;
 use varek_evidence::{Reason, display_safe};
-use varek_policy::{Rule, SubAgent, Token};
+use varek_policy::{Question, Rule, SubAgent, Token};
 
 use super::environment::code_in;
 use super::{Actor, Subjects};
 use crate::judge::Claim;
 use crate::launch::Stage;
 use crate::request::{Request, lock};
-use crate::view::Object;
 
 const MAX_DEPTH: usize = 32;
 /// How many different reasons for a refusal the run's summary gives.
@@ -86,21 +84,10 @@ impl Request<'_> {
         } else if stages.len() > 1 && !is_steady {
             // The interpreter opens that name later, and by then a link in it could lead to another script.
             Some(format!("a confined script must be launched as {}", display_safe(file.name.text())))
-        } else if wanted.is_some_and(|wanted| self.sha256(file).as_ref() != Some(wanted)) {
+        } else if wanted.is_some_and(|wanted| self.sha256(file.fd.as_fd()).as_ref() != Some(wanted)) {
             Some("its file does not have the digest that `sha256=` gives".into())
         } else {
             None
-        }
-    }
-
-    fn sha256(&self, file: &Object) -> Option<String> {
-        let mut file = File::from(self.run.view.reopen(file.fd.as_fd(), OFlag::O_RDONLY).ok()?);
-        let (mut digest, mut block) = (Context::new(&SHA256), vec![0; 1 << 16]);
-        loop {
-            match file.read(&mut block).ok()? {
-                0 => return Some(hex::encode(digest.finish())),
-                length => digest.update(&block[..length]),
-            }
         }
     }
 
@@ -122,6 +109,16 @@ impl Request<'_> {
             }
         }
         true
+    }
+
+    /// For a confined sub-agent that could not enter a Landlock domain, and is killed.
+    pub fn refuse_unfenced(&self, errno: Errno) {
+        let name = self.actor.obo.last().and_then(|link| link.split([':', '#']).nth(1)).unwrap_or_default();
+        self.note_refusal(name, &format!("it could not be given a Landlock domain of its own ({errno})"));
+        let program = self.caller.open("exe", OFlag::O_PATH).and_then(|fd| self.run.view.object(fd, None));
+        let path = program.as_ref().map_or(&[][..], |program| program.name.text());
+        let question = Question::Exec { path, argv: &[], first: false };
+        self.refuse(&Claim::new(Action::Exec, path, path, question), Reason::SubagentRefused);
     }
 
     fn note_refusal(&self, name: &str, why: &str) {

@@ -80,8 +80,8 @@ impl Lineage {
     }
 
     /// As the host numbers them.
-    pub fn threads_of(&self, party: u32) -> Vec<u32> {
-        self.threads.iter().filter(|(_, thread)| thread.actor.party == party).map(|(&tid, _)| tid).collect()
+    pub fn threads_of(&self, is_party: impl Fn(u32) -> bool) -> Vec<u32> {
+        self.threads.iter().filter(|(_, thread)| is_party(thread.actor.party)).map(|(&tid, _)| tid).collect()
     }
 
     pub fn change(&mut self, tid: u32, actor: Arc<Actor>) {
@@ -150,6 +150,6 @@ mod tests {
         lineage.leave(101);
         assert_eq!(known(&lineage), [5, 7, 9]);
         lineage.leave(100);
-        assert_eq!((known(&lineage), lineage.threads_of(0)), (vec![9], vec![103]));
+        assert_eq!((known(&lineage), lineage.threads_of(|party| party == 0)), (vec![9], vec![103]));
     }
 }

@@ -3,6 +3,8 @@
 //! The tracer sees every fork and every launch, so it knows each thread's [`Actor`] before the thread runs.
 
 mod environment;
+#[cfg_attr(not(target_arch = "x86_64"), path = "no_fence.rs")]
+mod fence;
 mod launching;
 mod lineage;
 mod privacy;
@@ -13,6 +15,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use varek_policy::SubAgent;
 
+pub use self::fence::Fences;
 pub use self::launching::Starting;
 use self::lineage::Lineage;
 use self::privacy::AbstractNames;

@@ -6,13 +6,15 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use nix::Result;
 use nix::dir::Dir;
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::fcntl::{FcntlArg, OFlag, fcntl, openat};
 use nix::sys::socket::{UnixAddr, getsockname};
+use nix::sys::stat::Mode;
+use varek_policy::{Question, Verdict};
 use varek_sys::mediate::files::Status;
 
 use super::Subjects;
 use crate::request::{Request, lock};
-use crate::view::{DELETED, Object};
+use crate::view::{DELETED, Name, Object, beneath_root};
 
 const MAX_ABSTRACT_NAMES: usize = 1 << 16;
 
@@ -45,6 +47,30 @@ impl Request<'_> {
             }
             _ => Ok(()),
         }
+    }
+
+    /// What a link in a folder of descriptors leads to. A deleted file has no other way to it, and an `O_PATH`
+    /// descriptor may have come from another party's folder, so it counts only for a caller that has it open in earnest.
+    pub fn ensure_not_anothers_deleted(&self, target: BorrowedFd) -> Result<()> {
+        if self.run.parted().is_none() {
+            return Ok(());
+        }
+        let object = self.run.view.object(target.try_clone_to_owned().or(Err(Errno::EMFILE))?, None)?;
+        let is_anothers = object.is_deleted && !object.status.is(libc::S_IFDIR) && !self.may_reopen(&object);
+        if is_anothers { Err(Errno::ENOENT) } else { Ok(()) }
+    }
+
+    /// The text of a link in a folder of descriptors, at `path`. For the same reason, it names only a file that the
+    /// caller has open in earnest or may look up.
+    pub fn descriptor_text(&self, path: &[u8]) -> Result<Vec<u8>> {
+        let view = &self.run.view;
+        let target = openat(&view.root, beneath_root(path), OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty())?;
+        let (text, object) = (view.kernel_text(target.as_fd())?, view.object(target, None)?);
+        let may_look_up =
+            |path| self.policy.solver.decide(&Question::Lookup { path }).verdict == Verdict::Satisfied;
+        let is_open =
+            !text.starts_with(b"/") || matches!(&object.name, Name::Path(path) if may_look_up(path));
+        if is_open || self.may_reopen(&object) { Ok(text) } else { Err(Errno::EACCES) }
     }
 
     /// Whether the caller may reopen an object that no rule speaks of. `O_PATH` opens pass us by and can reach

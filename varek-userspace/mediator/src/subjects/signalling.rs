@@ -2,6 +2,9 @@
 
 use nix::Result;
 use nix::errno::Errno;
+use varek_common::Action;
+use varek_evidence::{Decision, Reason};
+use varek_policy::Verdict;
 use varek_sys::mediate::task;
 
 use super::Subjects;
@@ -20,7 +23,7 @@ impl Request<'_> {
             libc::SYS_pidfd_send_signal => return Err(Errno::ENOSYS),
             // A file's owner is sent signals for it. The other ways to set one keep it in memory.
             libc::SYS_fcntl if second == libc::F_SETOWN => third,
-            libc::SYS_fcntl | libc::SYS_ioctl => return Err(self.refuse_signal()),
+            libc::SYS_fcntl | libc::SYS_ioctl => return Err(self.refuse_signal("owner")),
             _ => first,
         };
         let party = lock(&subjects.lineage).party_of(target.cast_unsigned());
@@ -28,7 +31,8 @@ impl Request<'_> {
             _ if target == 0 => Ok(Reply::PassOn),
             Some(party) if party == self.actor.party => Ok(Reply::PassOn),
             None if target > 0 => Err(Errno::ESRCH),
-            _ => Err(self.refuse_signal()),
+            _ if target < 0 => Err(self.refuse_signal(&format!("group:{}", target.unsigned_abs()))),
+            _ => Err(self.refuse_signal(&format!("process:{target}"))),
         }
     }
 
@@ -49,13 +53,31 @@ impl Request<'_> {
         self.ensure_waiting()?;
         // While this is held the tracer reaps at most one thread, so no number passes to a stranger.
         let lineage = lock(&subjects.lineage);
-        let processes = lineage.threads_of(self.actor.party).into_iter().filter(is_aimed_at);
-        let sent = processes.map(|process| task::signal_process(process, signal));
-        sent.fold(Err(Errno::ESRCH), Result::or).map(Reply::zero)
+        let processes = lineage.threads_of(|party| party == self.actor.party).into_iter().filter(is_aimed_at);
+        let sent = processes
+            .map(|process| task::signal_process(process, signal))
+            .fold(Err(Errno::ESRCH), Result::or);
+        let others = lineage.threads_of(|party| party != self.actor.party);
+        drop(lineage);
+        if !others.iter().any(is_aimed_at) {
+            return sent.map(Reply::zero);
+        }
+        // As with the kernel's own checks, the call succeeds if it reached anyone.
+        let errno = self.refuse_signal(&if target == -1 { "all".into() } else { format!("group:{group}") });
+        sent.or(Err(errno)).map(Reply::zero)
     }
 
-    fn refuse_signal(&self) -> Errno {
+    /// Numbers in `aim` are the run's.
+    fn refuse_signal(&self, aim: &str) -> Errno {
         lock(&self.run.notes).signals_refused += 1;
+        self.run.recorder.record(&Decision {
+            pid: self.call.tid,
+            subject: self.actor.subject,
+            obo: &self.actor.obo,
+            reason: Reason::ProtectedObject,
+            errno: Errno::EPERM as i32,
+            ..Decision::new(Action::Signal, aim.as_bytes(), 0, Verdict::Unsatisfied)
+        });
         Errno::EPERM
     }
 }

@@ -14,6 +14,7 @@ use crate::{Error, Settings, Store};
 const OWN: &str = "because \"VAREK's own keys, streams and state are closed to every agent\"";
 const IN_FORCE: &str = "because \"the policy in force is closed to its agent\"";
 const SECRET: &str = "because \"it holds a credential, of which the agent gets a placeholder\"";
+const BUNDLE: &str = "write because \"a later run would trust it\"";
 const SERVER: &str = "write because \"an MCP server's file and folder cannot be changed\"";
 
 /// The rules for this host's places and this run's files, which go before the embedded ones.
@@ -70,6 +71,12 @@ pub fn lines(
                 )));
             }
             keystone.claim(file, SECRET)?;
+        }
+    }
+    // A real run whose policy lets a bundle be written does not start. A dry run lets every write through.
+    for domain in settings.trust.iter().flat_map(|trust| &trust.domains).filter(|_| request.dry_run) {
+        for name in crate::way_to(&domain.bundle) {
+            keystone.lines.add("deny path exact", &name, "", BUNDLE);
         }
     }
     for server in settings.subagents.iter().filter_map(|subagent| subagent.server.as_ref()) {

@@ -46,7 +46,9 @@ pub struct McpResource {
 }
 
 fn word(bytes: impl AsRef<[u8]>) -> String {
-    quote(bytes.as_ref()).unwrap_or_else(|| printable(bytes.as_ref()))
+    let bytes = bytes.as_ref();
+    let is_plain = bytes.iter().all(|byte| byte.is_ascii_alphanumeric() || b"/._-+@:,=%?&".contains(byte));
+    quote(bytes).filter(|_| !is_plain).unwrap_or_else(|| printable(bytes))
 }
 
 impl fmt::Display for TrustedIssuer {
