@@ -28,7 +28,7 @@ fn every_record_names_the_user_and_a_double_fork_stays_its_sub_agents() {
         agent.expect(
             "mkfifo go
              mkfifo done
-             run ./coder sh (setsid sh daemon >/dev/null 2>&1 &) -> ok 0
+             run ./coder sh (setsid sh daemon >/dev/null 2>&1 &) -> ok 0 ok 0
              write go x
              read done
              read own -> ok x",

@@ -42,7 +42,7 @@ fn a_server_reaches_nothing_of_its_agent_through_proc() {
             // The mediator sees none of these calls.
             let own = server.value("status Pid");
             for operation in [
-                "open /proc/PID PATH",
+                "open /proc/PID/status PATH",
                 "open /proc/PID/exe PATH",
                 "open /proc/PID/fd/0 PATH",
                 "access /proc/PID r",

@@ -121,6 +121,8 @@ fn vouch(bundle: &Path, chain: &[CertificateDer], now: u64) -> Result<u64, Error
         };
         match found {
             Ok(until) => longest = longest.max(Some(until)),
+            // Roots may share a name, and then all but one fail on the signature.
+            Err(found @ SvidFlaw::Chain { .. }) => _ = flaw.get_or_insert(found),
             Err(found) => flaw = Some(found),
         }
     }
