@@ -10,6 +10,7 @@
 //! | `VAREK_TEST_SOAK` | seconds for the soak test, which is skipped without it | |
 
 mod agent;
+mod approvals;
 mod daemon;
 mod launch;
 mod servers;

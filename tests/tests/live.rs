@@ -5,18 +5,9 @@ use std::net::TcpListener;
 
 use varek_tests::{Backend, Launch, Site, Stream, Tally, count, on_each_backend, wait_until};
 
-fn id_of(run: &Launch) -> String {
-    let first =
-        std::io::BufRead::lines(std::io::BufReader::new(std::fs::File::open(&run.log).unwrap())).next();
-    serde_json::from_str::<serde_json::Value>(&first.unwrap().unwrap()).unwrap()["run"]
-        .as_str()
-        .unwrap()
-        .into()
-}
-
 fn reload(site: &Site, run: &Launch, rules: &str) -> varek_tests::Finished {
     let file = site.run(rules).policy.unwrap();
-    site.varek(&["policy", "reload", &id_of(run), file.to_str().unwrap()])
+    site.varek(&["policy", "reload", &run.id(), file.to_str().unwrap()])
 }
 
 #[test]
@@ -29,9 +20,9 @@ fn no_call_is_allowed_once_revoke_has_returned() {
         let turns = count(300, 20_000);
         agent.expect(&format!("begin repeat 2 {turns} append looping x ; read file"));
         wait_until("the loop runs", || !site.read("looping").is_empty());
-        site.varek(&["runs"]).exited(0).said(&id_of(&run));
+        site.varek(&["runs"]).exited(0).said(&run.id());
 
-        site.varek(&["revoke", &id_of(&run)[..12]]).exited(0);
+        site.varek(&["revoke", &run.id()[..12]]).exited(0);
         agent.expect("read file -> EACCES\nstat file -> EACCES\nrun /usr/bin/true -> EACCES");
         agent.ask("join");
         let grown = site.read("looping").len();
@@ -49,7 +40,7 @@ fn no_call_is_allowed_once_revoke_has_returned() {
             "{later:?}"
         );
         site.varek(&["audit", ended.log()]).exited(0).said("revoked");
-        site.varek(&["revoke", &id_of(&run)]).exited(2).said("no live run");
+        site.varek(&["revoke", &run.id()]).exited(2).said("no live run");
     });
 }
 
@@ -65,11 +56,11 @@ fn revoke_cuts_outside_connections_and_kill_ends_the_run() {
         line.set_nonblocking(true).unwrap();
         assert_eq!(line.read(&mut [0]).unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
 
-        site.varek(&["revoke", &id_of(&run)]).exited(0);
+        site.varek(&["revoke", &run.id()]).exited(0);
         wait_until("the connection is cut", || line.read(&mut [0]).is_ok_and(|len| len == 0));
         agent.expect(&format!("ping\nconnect {address} -> EACCES"));
 
-        site.varek(&["revoke", &id_of(&run), "--kill"]).exited(0);
+        site.varek(&["revoke", &run.id(), "--kill"]).exited(0);
         assert_eq!(agent.next_answer(), None);
         let ended = agent.close().exited(137);
         assert_eq!(ended.stream().event("revoked").0["connections_cut"], 1);

@@ -131,6 +131,9 @@ fn a_refused_plan_starts_nothing_and_leaves_a_signed_stream() {
     write_plan(&site, "action open file_open $WORK/ran\nactoin");
     run().shell(": >ran").exited(125);
     assert!(site.read("status").starts_with("ERROR ") && !site.has("ran"));
+    site.write("status", "PASS\n");
+    run().options(&["--no-such-option"]).shell(": >ran").exited(125);
+    assert!(site.read("status").starts_with("ERROR "));
 
     // Without --hold-to-plan the run is not bound by its steps.
     write_plan(&site, "action open file_open $WORK/ran");

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use varek_policy::{Kind, Layer, Layers, Question, Role, Rule, Verb, Verdict};
 
@@ -62,6 +62,7 @@ pub struct Checker {
     pub(crate) index: Index,
     /// For each layer, whether it has a request rule and whether it has an MCP rule.
     pub(crate) speaks: Vec<[bool; 2]>,
+    approved: OnceLock<Box<Checker>>,
 }
 
 impl Checker {
@@ -69,7 +70,17 @@ impl Checker {
         let has = |layer: &Layer| {
             [Kind::Request, Kind::Mcp].map(|kind| layer.rules.iter().any(|rule| rule.kind == kind))
         };
-        Self { index: Index::new(&layers), speaks: layers.0.iter().map(has).collect(), layers }
+        let speaks = layers.0.iter().map(has).collect();
+        Self { index: Index::new(&layers), speaks, layers, approved: OnceLock::new() }
+    }
+
+    pub fn layers(&self) -> &Layers {
+        &self.layers
+    }
+
+    /// The checker for a call that has been approved: to it an `ask` rule is an allow, and to this one a refusal.
+    pub fn approved(&self) -> &Self {
+        self.approved.get_or_init(|| Box::new(Self::new(Arc::new(self.layers.approved()))))
     }
 
     /// Accepts a call that has a good certificate for each of its questions, in order, and at least one question.
@@ -243,9 +254,8 @@ impl Object<'_> {
             Question::Listen(_) => self.first(layer, Kind::Listen, |_| true),
             _ => None,
         };
-        let verdict = match (hit.map(|hit| hit.rule.verb), question) {
-            (Some(Verb::Allow), _) => Verdict::Satisfied,
-            (Some(Verb::Deny), _) => Verdict::Unsatisfied,
+        let verdict = match (hit, question) {
+            (Some(hit), _) => verdict_of(hit.rule),
             (None, Question::Exec { first: true, .. }) if self.admits_first(layer) => Verdict::Satisfied,
             (None, Question::Map { .. }) if !self.writable() => Verdict::Satisfied,
             (None, _) => Verdict::Unknown,
@@ -308,6 +318,14 @@ impl Object<'_> {
 
     fn admits_first(&self, layer: usize) -> bool {
         matches!(self.layers.0[layer].role, Role::Policy | Role::Plan)
+    }
+}
+
+pub(crate) fn verdict_of(rule: &Rule) -> Verdict {
+    match rule.verb {
+        Verb::Allow => Verdict::Satisfied,
+        Verb::Deny if rule.options.ask => Verdict::Unknown,
+        Verb::Deny => Verdict::Unsatisfied,
     }
 }
 

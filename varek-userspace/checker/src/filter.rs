@@ -6,8 +6,10 @@
 //! impossible inputs to the real ones, so a wrong program is never accepted.
 
 mod description;
+mod foreign;
 
 pub use description::*;
+pub use foreign::check_foreign;
 use varek_common::flags;
 use varek_policy::Placement;
 
@@ -70,7 +72,8 @@ pub fn check(
     if !description.calls.is_sorted_by(|one, next| one.number < next.number) {
         return Err(FilterRejected::Unordered);
     }
-    let mut walk = Walk { program: &program, description, placement, answers: Vec::new(), steps: 0 };
+    let mut walk =
+        Walk { program: &program, description, placement, answers: Vec::new(), steps: 0, known: None };
     walk.run(0, None, (0, u32::MAX))?;
     Ok(CheckedFilter(program))
 }
@@ -95,6 +98,8 @@ struct Walk<'a> {
     placement: &'a Placement,
     answers: Vec<(Question, bool)>,
     steps: u32,
+    /// For a foreign program, what stands in for `answers`.
+    known: Option<foreign::Known>,
 }
 
 impl Walk<'_> {
@@ -154,7 +159,9 @@ impl Walk<'_> {
 
     /// The answer on this path, or the question back if it is open.
     fn answer(&self, question: Question) -> Result<bool, Question> {
-        if question.mask == 0 {
+        if let Some(known) = &self.known {
+            return known.answer(question);
+        } else if question.mask == 0 {
             return Ok(question.value == 0);
         }
         self.answers.iter().find(|(asked, _)| *asked == question).map(|(_, answer)| *answer).ok_or(question)
@@ -218,6 +225,7 @@ impl Walk<'_> {
         Ok(match class {
             Class::Open(source) => self.open_is_routed(source)?,
             Class::Change => self.placement.changes,
+            Class::Rename => self.placement.changes || self.placement.renames,
             Class::Lookup => self.placement.lookups,
             Class::Probe => self.placement.probes,
             Class::Launch => self.placement.launches,

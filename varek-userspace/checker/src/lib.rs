@@ -9,6 +9,7 @@ mod decision;
 pub mod filter;
 mod layout;
 mod matching;
+mod ports;
 mod residual;
 mod table;
 mod traffic;

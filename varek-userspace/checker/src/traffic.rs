@@ -116,9 +116,8 @@ impl Checker {
             }
             _ => (own.next(), false),
         };
-        match hit.map(|hit| hit.rule.verb) {
-            Some(Verb::Allow) => (Verdict::Satisfied, hit),
-            Some(Verb::Deny) => (Verdict::Unsatisfied, hit),
+        match hit {
+            Some(Hit { rule, .. }) => (crate::decision::verdict_of(rule), hit),
             None if passes => (Verdict::Satisfied, None),
             None => (Verdict::Unknown, None),
         }

@@ -1,5 +1,6 @@
 //! The `varek` binary: arguments and printing only.
 
+mod authority;
 mod bench;
 mod container;
 mod daemon;
@@ -38,10 +39,19 @@ enum Command {
     Plan(plan::Command),
     #[command(flatten)]
     Evidence(evidence::Command),
+    #[command(flatten)]
+    Disposable(disposable::Command),
     /// Refuse a live run every further call, and cut its outside connections
     Revoke(live::Revoke),
+    #[command(flatten)]
+    Authority(authority::Command),
     /// Load the hooks for this host's runs, and serve their metrics
     Daemon(daemon::Arguments),
+    /// Confine the annotated pods of this Kubernetes node
+    Node(node::Arguments),
+    /// Confine containers from outside
+    #[command(subcommand)]
+    Container(container::Command),
     /// Measure what a run costs on this host
     Bench(bench::Arguments),
     #[command(flatten)]
@@ -52,11 +62,15 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    if cfg!(target_feature = "crt-static") {
+        varek_sys::name_service::use_built_in_sources();
+    }
     let command = match Command::try_parse() {
         Ok(command) => command,
         // A caller of `run` must be able to tell its own mistake from any status of the command's.
         Err(error) if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|word| word == "run") => {
             let _ = error.print();
+            plan::gate::Status::among(std::env::args_os()).fail("the command line is wrong");
             return ExitCode::from(run::FAILED);
         }
         Err(error) => error.exit(),
@@ -67,9 +81,13 @@ fn main() -> ExitCode {
         Command::Preflight(command) => command.execute(),
         Command::Policy(command) => command.execute(),
         Command::Plan(command) => command.execute(),
+        Command::Disposable(command) => command.execute(),
         Command::Evidence(command) => command.execute(),
         Command::Revoke(command) => command.execute(),
+        Command::Authority(command) => command.execute(),
         Command::Daemon(command) => command.execute(),
+        Command::Node(command) => command.execute(),
+        Command::Container(command) => command.execute(),
         Command::Bench(command) => command.execute(),
         Command::Host(command) => command.execute(),
     };
@@ -83,7 +101,7 @@ fn say(message: impl Display) {
 
 /// A reader that leaves early, as `head` does, is no error.
 fn print(text: &str) -> io::Result<()> {
-    match io::stdout().write_all(text.as_bytes()) {
+    match io::stdout().write_all(text.as_bytes()).and_then(|()| io::stdout().flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written,
     }

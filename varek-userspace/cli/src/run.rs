@@ -34,6 +34,8 @@ enum BackendName {
 pub struct Arguments {
     #[command(flatten)]
     options: Options,
+    #[command(flatten)]
+    workspace: crate::disposable::Flags,
     /// Print no closing summary
     #[arg(long, short)]
     quiet: bool,
@@ -65,6 +67,10 @@ struct Options {
     egress: crate::egress::Flags,
     #[command(flatten)]
     gate: crate::plan::gate::Flags,
+    #[command(flatten)]
+    identity: crate::identity::Flags,
+    #[command(flatten)]
+    approvals: crate::authority::Flags,
     /// Pass one of your variables on, or set one
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
@@ -102,10 +108,11 @@ impl Arguments {
             status.fail(&error);
             crate::complain(error, code)
         };
-        let mut request = match self.options.into_request(self.command) {
+        let mut request = match self.options.into_request(self.command, quiet) {
             Ok(request) => request,
             Err(error) => return fail(format!("{error:#}"), FAILED),
         };
+        request.workspace_mode = self.workspace.mode();
         if self.check_startup {
             return rehearse(&request)
                 .map_or_else(|error| crate::complain(error, FAILED), |_| ExitCode::SUCCESS);
@@ -133,7 +140,7 @@ impl Arguments {
 
 impl Preflight {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
-        let request = self.options.into_request(vec!["true".into()])?;
+        let request = self.options.into_request(vec!["true".into()], true)?;
         // A run lets go of its standard output.
         let mut output = std::fs::File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
         let outcome = rehearse(&request).map_err(|error| error.to_string()).and_then(|rehearsal| match self
@@ -162,7 +169,7 @@ impl Preflight {
 }
 
 impl Options {
-    fn into_request(self, command: Vec<OsString>) -> anyhow::Result<Request> {
+    fn into_request(self, command: Vec<OsString>, quiet: bool) -> anyhow::Result<Request> {
         let began = Instant::now();
         let mut places = Places::discover()?;
         let absolute = |path: Option<PathBuf>| path.map(std::path::absolute).transpose();
@@ -177,6 +184,8 @@ impl Options {
         let mut sources = self.selection.request(&account, &places)?;
         (sources.command, sources.dry_run) = (command, self.dry_run);
         let egress = self.egress.resolve()?;
+        let proofs = self.identity.proofs();
+        sources.protect.extend(proofs.files());
         sources.protect.extend(log.iter().chain(&egress.secrets_conf).cloned());
         if let Some((_, path)) = set.iter().rfind(|(name, _)| name == "PATH") {
             sources.path = path.clone();
@@ -197,7 +206,24 @@ impl Options {
             BackendName::Bpf => Choice::Only(Backend::Bpf),
             BackendName::Notify => Choice::Only(Backend::Notify),
         };
-        Ok(Request { sources, policy, gate, account, backend, keep, set, egress, evidence, began })
+        let asking = self.approvals.asking(quiet);
+        let mut request = Request {
+            workspace_mode: Default::default(),
+            principal: Default::default(),
+            asking,
+            sources,
+            policy,
+            gate,
+            account,
+            backend,
+            keep,
+            set,
+            egress,
+            evidence,
+            began,
+        };
+        request.identify(proofs)?;
+        Ok(request)
     }
 }
 

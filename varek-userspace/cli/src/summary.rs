@@ -50,5 +50,6 @@ pub fn of(ended: &Ended, request: &Request) -> String {
             "  and more: `varek refusals {run}` lists them, and `varek policy suggest {run}` drafts a policy"
         ));
     }
+    lines.extend(crate::disposable::next_steps(request, run));
     lines.join("\n")
 }

@@ -1,7 +1,7 @@
 //! Why a call was allowed or refused: a record's `rule` word.
 
 use varek_common::{Action, MAX_PATH, flags};
-use varek_policy::Verdict;
+use varek_policy::{Layers, Role, RuleId, Verdict};
 
 /// What a reason claims, and so what the audit demands of a record that gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,6 +90,13 @@ reasons! {
     ProxyLimit => "proxy_limit", Refused;
     /// A sub-agent cannot start as it was launched: from several threads, or with code named in its environment.
     SubagentRefused => "subagent_refused", Refused;
+    /// An `ask` rule holds, no grant does, and the call could not wait.
+    ApprovalNeeded => "approval_needed", Refused;
+    ApprovalDenied => "approval_denied", Refused;
+    ApprovalTimeout => "approval_timeout", Refused;
+    /// Too many calls were waiting for an answer already.
+    ApprovalLimit => "approval_limit", Refused;
+    GrantStoreUnreadable => "grant_store_unreadable", Refused;
 
     /// A hook found the call in the checked table.
     KernelTableAllow => "kernel_table_allow", Certified;
@@ -124,6 +131,14 @@ reasons! {
 }
 
 impl Reason {
+    /// The reason for a refusal by this rule, where that says more than [`Reason::usual`].
+    pub fn of_rule(layers: &Layers, rule: Option<RuleId>) -> Option<Self> {
+        match layers.0.get(rule?.layer as usize)?.role {
+            Role::Keystone => Some(Self::ProtectedObject),
+            _ => layers.rule(rule?)?.options.ask.then_some(Self::ApprovalNeeded),
+        }
+    }
+
     /// The reason when the mediator follows the rules and nothing else intervenes.
     pub fn usual(action: Action, verdict: Verdict, resolved: &[u8], word: u32) -> Self {
         match verdict {

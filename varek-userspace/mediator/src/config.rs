@@ -17,6 +17,8 @@ use crate::Actor;
 pub struct Config {
     /// The seccomp listener of the agent's filter.
     pub listener: OwnedFd,
+    /// Whether its filter asked for the killable wait, which not every container runtime can do.
+    pub killable_wait: bool,
     /// The run's root folder.
     pub root: OwnedFd,
     /// The agent as the host numbers it, paused before its first `execve`.
@@ -32,6 +34,8 @@ pub struct Config {
     pub settings: Settings,
     pub placement: Placement,
     pub recorder: Arc<dyn Recorder>,
+    /// Without one, whatever an `ask` rule stops is refused.
+    pub office: Option<Arc<varek_authority::Office>>,
     /// `Some` when the kernel's hooks also decide this run's calls.
     pub hooks: Option<Arc<dyn Hooks>>,
     /// `Some` when the run has host names or a proxy.

@@ -1,13 +1,19 @@
 //! Deciding, certifying and recording. A [`Permit`] is the only way to the descriptors that a call acts on.
 
+use std::os::fd::AsFd;
+
 use nix::Result;
 use nix::errno::Errno;
-use varek_checker::{Call, Certificate, Certified};
+use varek_checker::{Call, Certificate, Certified, Checker};
 use varek_common::{Action, flags};
+use varek_evidence::approval::Approval;
 use varek_evidence::{Decision, Reason};
-use varek_policy::{Question, Role, Rule, RuleId, Verdict};
+use varek_policy::{Question, Rule, RuleId, Verdict};
+use varek_solver::Solver;
 
+use crate::approval::Content;
 use crate::request::Request;
+use crate::resolve::Entry;
 use crate::subjects::Starting;
 use crate::view::{Name, Object};
 
@@ -21,15 +27,20 @@ pub struct Claim<'a> {
     pub flags: u32,
     pub question: Question<'a>,
     /// Set for a further condition on a call, which is recorded only if it fails.
-    is_condition: bool,
+    pub is_condition: bool,
     /// How it fails, if not as the rules say.
     failure: Option<(Reason, Errno)>,
+    pub content: Option<Content<'a>>,
 }
 
 impl<'a> Claim<'a> {
     pub fn new(action: Action, target: &'a [u8], resolved: &'a [u8], question: Question<'a>) -> Self {
         let flags = if let Question::Open { flags, .. } = question { flags } else { 0 };
-        Self { action, target, resolved, flags, question, is_condition: false, failure: None }
+        Self { action, target, resolved, flags, question, is_condition: false, failure: None, content: None }
+    }
+
+    pub fn about(self, content: Content<'a>) -> Self {
+        Self { content: Some(content), ..self }
     }
 
     fn on_file(action: Action, target: &'a [u8], name: &'a Name, word: Option<u32>) -> Self {
@@ -70,12 +81,22 @@ pub struct Permit<'a, T> {
     rules: Vec<Option<RuleId>>,
     /// The claim that starts a sub-agent, and that sub-agent's link.
     launches: Option<(usize, &'a str)>,
+    /// An approval, and the claims that needed it.
+    approval: Option<Box<(Approval, Vec<usize>)>>,
 }
 
 impl<'a, T> Permit<'a, T> {
     /// The rule that allowed each claim.
     pub fn rules(&self) -> impl Iterator<Item = Option<&Rule>> {
         self.rules.iter().map(|rule| self.request.policy.solver.layers().rule((*rule)?))
+    }
+
+    pub fn certificates(&self) -> &[Certificate] {
+        &self.certificates
+    }
+
+    pub fn approved(self, approval: Approval, claims: Vec<usize>) -> Self {
+        Self { approval: Some(Box::new((approval, claims))), ..self }
     }
 
     pub fn starting(self, starting: Option<&'a Starting>) -> Self {
@@ -91,10 +112,13 @@ impl<'a, T> Permit<'a, T> {
             claims.iter().zip(&self.certificates).zip(self.rules).enumerate()
         {
             let usual = self.request.decision(claim, Verdict::Satisfied);
+            let approval = self.approval.as_deref().filter(|(_, claims)| claims.contains(&index));
             let reason = match (claim.action, failure) {
                 _ if claim.is_condition => continue,
                 // The path led to nothing, so nothing was opened.
-                (Action::Open, Some(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP)) => continue,
+                (Action::Open, Some(Errno::ENOENT | Errno::ENOTDIR | Errno::ELOOP)) if approval.is_none() => {
+                    continue;
+                }
                 (Action::Open, Some(_)) => Reason::AllowedOpenFailed,
                 (Action::Connect, Some(errno)) if errno != Errno::EINPROGRESS => Reason::DialFailed,
                 _ => usual.reason,
@@ -105,6 +129,7 @@ impl<'a, T> Permit<'a, T> {
                 rule,
                 certificate: Some(certificate),
                 errno,
+                approval: approval.map(|(approval, _)| approval),
                 launches: self.launches.filter(|(claim, _)| *claim == index).map(|(_, link)| link),
                 ..usual
             });
@@ -114,6 +139,7 @@ impl<'a, T> Permit<'a, T> {
 }
 
 /// Why there is no permit. Nothing is recorded until it is passed to [`Request::refuse_with`].
+#[derive(Clone, Copy)]
 pub struct Refusal<'a> {
     claim: Claim<'a>,
     verdict: Verdict,
@@ -123,6 +149,10 @@ pub struct Refusal<'a> {
 }
 
 impl<'a> Refusal<'a> {
+    pub fn because(self, reason: Reason) -> Self {
+        Self { reason, ..self }
+    }
+
     /// A refusal that does not come from the rules.
     fn outright(claim: &Claim<'a>, reason: Reason) -> Box<Self> {
         let verdict = match reason {
@@ -163,9 +193,19 @@ impl Use {
 }
 
 impl<'a> Request<'a> {
-    /// Has the solver decide every claim, in order, and the checker accept its certificates.
+    /// By the rules alone: nobody is asked.
     pub fn try_permit<T>(
         &'a self,
+        claims: &'a [Claim<'a>],
+        objects: T,
+    ) -> std::result::Result<Permit<'a, T>, Box<Refusal<'a>>> {
+        self.certify((&self.policy.solver, &self.policy.checker), claims, objects)
+    }
+
+    /// Has the solver decide every claim, in order, and the checker accept its certificates.
+    pub fn certify<T>(
+        &'a self,
+        (solver, checker): (&Solver, &Checker),
         claims: &'a [Claim<'a>],
         objects: T,
     ) -> std::result::Result<Permit<'a, T>, Box<Refusal<'a>>> {
@@ -175,21 +215,26 @@ impl<'a> Request<'a> {
         let (mut certificates, mut rules) =
             (Vec::with_capacity(claims.len()), Vec::with_capacity(claims.len()));
         for claim in claims {
-            let ruling = self.policy.solver.decide(&claim.question);
+            let ruling = solver.decide(&claim.question);
             if ruling.verdict != Verdict::Satisfied {
                 return Err(self.refusal(claim, ruling.verdict, ruling.rule));
             }
             certificates.push(ruling.certificate);
             rules.push(ruling.rule);
         }
-        match self.policy.checker.certify(Held { claims, objects }, &certificates) {
-            Ok(certified) => Ok(Permit { request: self, certified, certificates, rules, launches: None }),
+        match checker.certify(Held { claims, objects }, &certificates) {
+            Ok(certified) => {
+                Ok(Permit { request: self, certified, certificates, rules, launches: None, approval: None })
+            }
             Err(_) => Err(Refusal::outright(&claims[0], Reason::CertificateRefused)),
         }
     }
 
-    /// As [`Self::try_permit`], with a refusal recorded.
+    /// As [`Self::try_permit`], with an approval sought or a refusal recorded.
     pub fn permit<T>(&'a self, claims: &'a [Claim<'a>], objects: T) -> Result<Permit<'a, T>> {
+        if self.policy.solver.approved().is_some() {
+            return self.permit_or_ask(claims, objects);
+        }
         self.try_permit(claims, objects).map_err(|refusal| self.refuse_with(&refusal))
     }
 
@@ -208,7 +253,8 @@ impl<'a> Request<'a> {
         if let Some(reason) = self.exemption(action, object, wanted) {
             return self.use_exempt(action, target, object, wanted, reason, act);
         }
-        let claims = [self.file_claim(action, target, &object.name, wanted.word())?];
+        let claim = self.file_claim(action, target, &object.name, wanted.word())?;
+        let claims = [claim.about(Content::Held(object.fd.as_fd()))];
         let permit = self.permit(&claims, object)?;
         if wanted.changes() && self.run.has_foreign_links(object) {
             return Err(self.refuse(&claims[0], Reason::ForeignHardLink));
@@ -272,6 +318,17 @@ impl<'a> Request<'a> {
         self.named(Claim::on_file(action, target, name, word), name)
     }
 
+    /// The claim that a name may be made, removed or replaced.
+    pub fn entry_claim<'c>(
+        &self,
+        action: Action,
+        target: &'c [u8],
+        entry: &'c Entry,
+        word: u32,
+    ) -> Result<Claim<'c>> {
+        Ok(self.file_claim(action, target, &entry.name, Some(word))?.about(Content::Named(entry.at())))
+    }
+
     /// Refuses a claim unless its object has a path in the run, for rules speak of nothing else.
     pub fn named<'c>(&self, claim: Claim<'c>, name: &Name) -> Result<Claim<'c>> {
         let reason = match name {
@@ -305,15 +362,13 @@ impl<'a> Request<'a> {
         errno
     }
 
-    fn refusal(&self, claim: &Claim<'a>, verdict: Verdict, rule: Option<RuleId>) -> Box<Refusal<'a>> {
+    pub fn refusal(&self, claim: &Claim<'a>, verdict: Verdict, rule: Option<RuleId>) -> Box<Refusal<'a>> {
         if !claim.is_condition && self.policy.solver.is_outside_plan(&claim.question) {
             return Refusal::outright(claim, Reason::OutsidePlan);
         }
-        let layer = rule.and_then(|rule| self.policy.solver.layers().0.get(rule.layer as usize));
-        let (reason, errno) = claim.failure.unwrap_or_else(|| match layer.map(|layer| layer.role) {
-            Some(Role::Keystone) => (Reason::ProtectedObject, Errno::EACCES),
-            _ => (Reason::usual(claim.action, verdict, claim.resolved, claim.flags), Errno::EACCES),
-        });
+        let usual = || Reason::usual(claim.action, verdict, claim.resolved, claim.flags);
+        let by_rule = || Reason::of_rule(self.policy.solver.layers(), rule).unwrap_or_else(usual);
+        let (reason, errno) = claim.failure.unwrap_or_else(|| (by_rule(), Errno::EACCES));
         Box::new(Refusal { claim: *claim, verdict, reason, rule, errno })
     }
 

@@ -15,6 +15,7 @@ use varek_evidence::Reason;
 use varek_policy::{Question, Verdict};
 use varek_sys::mediate::files::{self, Inode};
 
+use crate::approval::Content;
 use crate::files::{FINDING, only};
 use crate::judge::Claim;
 use crate::mapping::{Mapped, mapped_files};
@@ -84,7 +85,7 @@ impl Request<'_> {
         for Stage { file, target, argv, .. } in &stages {
             let path = file.name.text();
             let claim = Claim::new(Action::Exec, target, path, Question::Exec { path, argv, first });
-            claims.push(self.named(claim, &file.name)?);
+            claims.push(self.named(claim.about(Content::Held(file.fd.as_fd())), &file.name)?);
         }
         if let (Ok(Some(loader)), Some(program)) = (&loader, stages.last()) {
             claims.extend(self.loader_claims(&loader.name, &program.argv)?);

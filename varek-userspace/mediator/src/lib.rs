@@ -4,6 +4,7 @@
 //! (`resolve`, `view`), gets a certified permit (`judge`), and acts on those descriptors (`files`, `net`).
 //! Launches cannot be performed for another process, so the `tracer` confirms them instead.
 
+mod approval;
 mod caller;
 mod config;
 mod dispatch;
@@ -167,6 +168,7 @@ fn shared_state(config: Config) -> Result<Run, Error> {
         in_progress: Default::default(),
         recorder: config.recorder,
         hooks: config.hooks,
+        office: config.office,
         view,
         network,
         hard_links: Default::default(),
@@ -175,6 +177,6 @@ fn shared_state(config: Config) -> Result<Run, Error> {
         handing_over: Default::default(),
         real_waits: Default::default(),
         notes: Default::default(),
-        withdrawn: (!has_killable_wait()).then(Default::default),
+        withdrawn: (!(config.killable_wait && has_killable_wait())).then(Default::default),
     })
 }

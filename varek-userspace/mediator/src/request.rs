@@ -1,5 +1,6 @@
 //! One call in progress, and the state that all of a run's calls share.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
@@ -39,6 +40,7 @@ pub struct Run {
     pub in_progress: RwLock<()>,
     pub recorder: Arc<dyn Recorder>,
     pub hooks: Option<Arc<dyn Hooks>>,
+    pub office: Option<Arc<varek_authority::Office>>,
     pub view: View,
     pub hard_links: HardLinks,
     pub launches: Launches,
@@ -93,13 +95,16 @@ pub struct Request<'a> {
     /// The actor's. Fixed for the whole call, whatever is reloaded meanwhile.
     pub policy: Arc<Policy>,
     pub began: Instant,
+    /// Set when the call has to wait for the answer with this number.
+    pub awaits: Cell<Option<u64>>,
 }
 
 impl<'a> Request<'a> {
     /// `None` if the caller has ended.
     pub fn new(run: &'a Run, call: Notification) -> Option<Self> {
         let (actor, policy) = run.standing(call.tid)?;
-        Some(Self { run, call, caller: run.caller(call.tid), actor, policy, began: Instant::now() })
+        let (caller, began) = (run.caller(call.tid), Instant::now());
+        Some(Self { run, call, caller, actor, policy, began, awaits: Cell::new(None) })
     }
 
     /// A thread id can be reused once its thread is dead. This shows that all we have read through it was the caller's.

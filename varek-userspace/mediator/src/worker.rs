@@ -72,9 +72,15 @@ fn answer(run: &Run, call: Notification) {
 fn perform(run: &Run, call: Notification) -> Reply {
     loop {
         // A wait that was broken to clear the way for a reload or a revocation is decided afresh.
-        let _in_progress = run.in_progress.read();
+        let in_progress = run.in_progress.read();
         let Some(request) = Request::new(run, call) else { return Reply::Value(-(Errno::ESRCH as i64)) };
-        match catch_unwind(AssertUnwindSafe(|| request.dispatch())).unwrap_or(Err(Errno::EACCES)) {
+        let result = catch_unwind(AssertUnwindSafe(|| request.dispatch())).unwrap_or(Err(Errno::EACCES));
+        if let (Err(_), Some(ask), Some(office)) = (result, request.awaits.get(), &run.office) {
+            drop(in_progress);
+            let Some(reply) = request.await_answer(office, ask) else { continue };
+            return reply;
+        }
+        match result {
             Ok(reply) => return reply,
             Err(Errno::EINTR) if request.ensure_waiting().is_ok() && !run.pool.is_stopping() => {
                 // A wait of ours was broken, so the caller's would have been; unless its signal has gone meanwhile.

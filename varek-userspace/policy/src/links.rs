@@ -23,6 +23,12 @@ pub fn resolve(path: &Path) -> PathBuf {
     as_path(&Resolver::default().walk(as_bytes(path)).end).into()
 }
 
+/// The links that lead to that object, and then the object: whoever can replace one of them chooses the file.
+pub fn way_to(path: &Path) -> Vec<PathBuf> {
+    let Walk { end, links, .. } = Resolver::default().walk(as_bytes(path));
+    links.iter().chain([&end]).map(|name| as_path(name).into()).collect()
+}
+
 #[derive(Clone)]
 enum Node {
     Missing,

@@ -36,7 +36,7 @@ pub fn lint(rules: &[Rule]) -> Vec<Warning> {
         .filter(is_path_rule)
         .filter_map(|rule| Some(rule.patterns.first()?.literal_start()))
         .collect();
-    let reaches_addresses = rules.iter().any(|rule| rule.kind == Kind::Address && rule.verb == Verb::Allow);
+    let reaches_addresses = rules.iter().any(|rule| rule.kind == Kind::Address && rule.may_allow());
     let judged = rules.iter().filter(|rule| !rule.origin.is_built_in()).filter_map(|rule| {
         let (severity, message) = match rule.kind {
             Kind::Name => by_name(rule, reaches_addresses),

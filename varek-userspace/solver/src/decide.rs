@@ -21,12 +21,14 @@ pub struct Solver {
     beneath: Beneath,
     /// The same layers without the plan's, once a refusal has needed them.
     pub(crate) unheld: OnceLock<Box<Solver>>,
+    pub(crate) approved: OnceLock<Option<Box<Solver>>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ruling {
     pub verdict: Verdict,
-    /// The deciding rule: of the refusing layer, or for an allow, of the policy layer.
+    /// The deciding rule: of the refusing layer, or for an allow, of the policy layer. UNKNOWN has one only if it
+    /// [asks](Self::asks).
     pub rule: Option<RuleId>,
     /// Empty unless the verdict is SATISFIED.
     pub certificate: Certificate,
@@ -47,6 +49,7 @@ impl Solver {
             layers,
             beneath: Beneath::default(),
             unheld: OnceLock::new(),
+            approved: OnceLock::new(),
         }
     }
 
@@ -56,6 +59,11 @@ impl Solver {
 
     pub fn decide(&self, question: &Question) -> Ruling {
         self.try_decide(question).unwrap_or(Ruling::bare(Verdict::Unknown))
+    }
+
+    /// Whether some open or change of the path that writes is SATISFIED. With `O_PATH`, none does.
+    pub fn may_write(&self, path: &[u8]) -> bool {
+        self.find(&[Kind::Path], path).is_some_and(|found| found.is_writable(!flags::PATH))
     }
 
     /// `None` for a question that no rule could allow.
@@ -181,9 +189,11 @@ impl<'a> Found<'a> {
     }
 
     fn map(&self) -> Ruling {
-        let writable =
-            || words(self.tested_bits()).any(|word| word & flags::WRITING != 0 && self.opens(word));
-        self.combine(|layer| self.first(layer, Kind::Exec, best_arguments), |_| !writable())
+        self.combine(|layer| self.first(layer, Kind::Exec, best_arguments), |_| !self.is_writable(u32::MAX))
+    }
+
+    fn is_writable(&self, among: u32) -> bool {
+        words(self.tested_bits() & among).any(|word| word & flags::WRITING != 0 && self.opens(word))
     }
 
     fn reach(&self, kind: Kind) -> Ruling {
@@ -196,10 +206,13 @@ impl<'a> Found<'a> {
         deciding: impl Fn(u32) -> Option<&'s Match<'a>>,
         needs_no_rule: impl Fn(usize) -> bool,
     ) -> Ruling {
-        let mut ruling = Ruling::bare(Verdict::Satisfied);
+        let (mut ruling, mut asking) = (Ruling::bare(Verdict::Satisfied), None);
         for (number, layer) in (0..).zip(&self.layers.0) {
             let found = deciding(number);
             match found {
+                Some(found) if found.rule.verb == Verb::Deny && found.rule.options.ask => {
+                    asking = Some(found.id);
+                }
                 Some(found) if found.rule.verb == Verb::Deny => {
                     return Ruling { rule: Some(found.id), ..Ruling::bare(Verdict::Unsatisfied) };
                 }
@@ -210,7 +223,11 @@ impl<'a> Found<'a> {
             let step = found.map(|found| Step { rule: found.id.index, witness: found.witness.clone() });
             ruling.certificate.steps.push(step);
         }
-        if ruling.verdict == Verdict::Satisfied { ruling } else { Ruling::bare(Verdict::Unknown) }
+        match (ruling.verdict, asking) {
+            (Verdict::Satisfied, None) => ruling,
+            (Verdict::Satisfied, rule) => Ruling { rule, ..Ruling::bare(Verdict::Unknown) },
+            _ => Ruling::bare(Verdict::Unknown),
+        }
     }
 
     fn opens(&self, word: u32) -> bool {

@@ -1,6 +1,7 @@
 //! Compiles rules into tables, places calls, and analyses policies.
 
 mod analysis;
+mod asks;
 mod beneath;
 mod blame;
 mod bytes;

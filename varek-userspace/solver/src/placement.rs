@@ -9,6 +9,8 @@ use crate::Compiled;
 use crate::index::rules;
 use crate::words::{ones, tested_bits, words};
 
+const ASKED: &str = "an `ask` rule can make the call wait";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Placed {
     pub placement: Placement,
@@ -37,6 +39,7 @@ pub fn place(layers: &Layers, settings: &Settings, table: Option<&Compiled>) -> 
             let rights: FxHashSet<_> = rows.map(|&cell| Rights(cell)).collect();
             placed.route_opens(layers, &header, &rights);
             placed.route_launches(layers, &rights);
+            placed.route_asks(layers);
             if settings.network == Network::Private {
                 placed.route_network(layers, &rights);
             }
@@ -78,7 +81,15 @@ impl Placed {
             let (one, other) = (header.right_to_open(one), header.right_to_open(other));
             one != other && rights.iter().any(|state| state.include(one) != state.include(other))
         };
-        let mut routed = FxHashSet::default();
+        let asked: FxHashSet<_> =
+            layers.asks().filter(|rule| rule.kind == Kind::Path).map(|rule| rule.flags).collect();
+        // The mediator then makes the links too, and so alone knows which files with several the run may change.
+        let writing = if asked.is_empty() { 0 } else { flags::WRITING };
+        // An `O_PATH` open is never decided.
+        bits = (bits | writing) & !flags::PATH;
+        let is_asked =
+            |word: &u32| word & writing != 0 || asked.iter().any(|test| test.holds_for_open(*word));
+        let mut routed: FxHashSet<_> = words(bits).filter(is_asked).collect();
         let mut explained = FxHashSet::default();
         for word in words(bits) {
             let visible = word & !flags::HIDDEN_FROM_HOOK;
@@ -116,6 +127,25 @@ impl Placed {
             self.placement.launches = true;
             let causes = rules(layers).filter(|(_, rule)| !rule.argv.is_empty());
             self.causes.extend(causes.map(|(id, _)| ("launches", "the hook cannot see arguments", Some(id))));
+        }
+    }
+
+    /// A hook cannot wait for an answer.
+    fn route_asks(&mut self, layers: &Layers) {
+        for (id, rule) in rules(layers).filter(|(_, rule)| rule.options.ask && !rule.patterns.is_empty()) {
+            let Placement { changes, launches, connects, binds, .. } = &mut self.placement;
+            let (class, routed) = match rule.kind {
+                Kind::Path => {
+                    self.causes.push(("opens", ASKED, Some(id)));
+                    ("changes", changes)
+                }
+                Kind::Exec => ("launches", launches),
+                Kind::Unix | Kind::Address | Kind::Name => ("connects", connects),
+                Kind::Listen => ("binds", binds),
+                Kind::Request | Kind::Mcp | Kind::Credential => continue,
+            };
+            *routed = true;
+            self.causes.push((class, ASKED, Some(id)));
         }
     }
 

@@ -39,8 +39,12 @@ impl Solver {
     /// As [`Solver::decide`], but a request or an MCP call is refused if its connection is.
     pub fn probe(&self, probe: &Probe) -> Ruling {
         let connection = probe.connection().map(|host| self.decide(&host.question()));
-        let refusal = connection.filter(|ruling| ruling.verdict != Verdict::Satisfied);
-        refusal.unwrap_or_else(|| self.decide(&probe.question()))
+        let own = self.decide(&probe.question());
+        let goes_first = |first: &Ruling| match first.asks() {
+            true => own.verdict == Verdict::Satisfied,
+            false => first.verdict != Verdict::Satisfied,
+        };
+        connection.filter(goes_first).unwrap_or(own)
     }
 
     pub(crate) fn dial(&self, address: SocketAddr, names: &[String]) -> Option<Ruling> {

@@ -1,11 +1,14 @@
 //! Choosing a backend.
 
 use std::fs;
+use std::time::Duration;
 
 use varek_daemon::{Backend, Client};
 use varek_policy::Network;
 
 use crate::Error;
+
+const REFUSAL_KEPT_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Choice {
@@ -33,7 +36,8 @@ impl Choice {
     }
 }
 
-/// Trying the kernel takes longer than a whole start, so its refusal is remembered until the next boot.
+/// Trying the kernel takes longer than a whole start, so its refusal is remembered: within one boot, and only for a
+/// while, since the cause may pass.
 fn try_hooks(daemon: &Client) -> Result<(), varek_daemon::Error> {
     match daemon.check_hooks() {
         Err(varek_daemon::Error::NoDaemon) => {}
@@ -42,7 +46,11 @@ fn try_hooks(daemon: &Client) -> Result<(), varek_daemon::Error> {
     let note = daemon.home().runtime_dir().join("no-bpf");
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let heading = format!("{} {boot}", env!("CARGO_PKG_VERSION"));
-    if let Some(why) = fs::read_to_string(&note).unwrap_or_default().strip_prefix(&heading) {
+    let age =
+        note.metadata().and_then(|note| note.modified()).ok().and_then(|written| written.elapsed().ok());
+    if age.is_some_and(|age| age < REFUSAL_KEPT_FOR)
+        && let Some(why) = fs::read_to_string(&note).unwrap_or_default().strip_prefix(&heading)
+    {
         return Err(varek_daemon::Error::NoBpf(why.to_owned()));
     }
     daemon.ensure_hooks().inspect_err(|error| {

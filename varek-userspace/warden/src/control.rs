@@ -1,4 +1,4 @@
-//! Reaching a live run from outside: `varek revoke` and `varek policy reload`.
+//! Reaching a live run from outside: to revoke it, reload its policy, or answer its calls.
 //!
 //! A warden listens on `live/RUN` in its state folder, which the keystone shuts. Where a daemon runs, it also leaves a
 //! link to that in the daemon's `live` folder, through which root finds every user's runs.
@@ -35,6 +35,9 @@ pub enum Order {
     Reload {
         policy: PathBuf,
     },
+    /// Answered with a [`varek_authority::Waiting`] in JSON for each call that waits.
+    Pending,
+    Answer(varek_authority::Reply),
 }
 
 /// What the user should hear if it was carried out, or why it was not.
@@ -170,7 +173,7 @@ impl LiveRun {
     }
 
     /// Returns once the order has taken effect and is in the run's stream.
-    fn give(&self, order: &Order) -> Answer {
+    pub(crate) fn give(&self, order: &Order) -> Answer {
         let exchange = || {
             let mut channel = self.connect()?;
             channel.send(&(VERSION, order), &[])?;

@@ -21,6 +21,8 @@ pub enum Error {
     #[error(transparent)]
     Egress(#[from] varek_egress::Error),
     #[error(transparent)]
+    Disposable(#[from] varek_disposable::Error),
+    #[error(transparent)]
     Evidence(#[from] varek_evidence::Error),
     #[error(
         "`network shared` needs the `bpf` backend, and {0}. Remove that line to use the run's own network"

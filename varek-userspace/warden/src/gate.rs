@@ -168,6 +168,7 @@ impl Gate {
             backend: "none".into(),
             policy: Rules::new(policy, Backend::Notify, &sources.places.state_dir)?.0.recorded,
             operator: operator(),
+            on_behalf_of: crate::identity::on_behalf_of(&request.principal),
             ..RunStart::default()
         };
         let mut stream = Stream::create(evidence.clone(), start)?;

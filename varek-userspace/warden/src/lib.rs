@@ -4,6 +4,7 @@
 //! While the command runs, the mediator's threads and the ring's reader hand their decisions to one scribe.
 
 mod aliases;
+mod approvals;
 mod backend;
 pub mod container;
 mod control;
@@ -33,12 +34,13 @@ mod table;
 mod trial;
 mod watch;
 
+pub use approvals::{AskId, Asking, Pending};
 pub use backend::Choice;
 pub use control::{LiveRun, Order};
 pub use doctor::{Diagnosis, Finding, diagnose};
 pub use error::Error;
 pub use gate::{Flow, Gate, Submission};
-pub use request::Request;
+pub use request::{Request, operator};
 pub use run::{Ended, Rehearsal, rehearse, run};
 pub use varek_daemon::Backend;
 

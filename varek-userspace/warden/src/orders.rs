@@ -1,4 +1,4 @@
-//! Carrying out `revoke` and `policy reload` inside the warden.
+//! Carrying out orders inside the warden.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -25,6 +25,8 @@ impl Steering<'_> {
         match order {
             Order::Revoke { kill } => self.revoke(kill, uid),
             Order::Reload { policy } => self.reload(policy),
+            Order::Pending => Ok(crate::approvals::listing(&self.live.office)),
+            Order::Answer(reply) => self.live.office.answer(&reply, uid).map(|()| Vec::new()),
         }
     }
 
@@ -67,21 +69,28 @@ impl Steering<'_> {
         self.live.egress.iter().try_for_each(|egress| egress.check_reload(&policy))?;
         (rules.recorded.placement, rules.placement) = (json!(placement), placement);
         let rules = Arc::new(rules);
+        let staged = self.live.egress.as_ref().map(|egress| egress.stage(&rules)).transpose()?;
+        let switched = |ticket: &_| staged.iter().for_each(|staged| staged.switched(*ticket));
         let adopt = || {
             self.mediator.replace(rules.solver.clone(), rules.checker.clone());
             scribe.write(|desk| {
                 desk.rules = rules.clone();
                 desk.stream.policy_reloaded(rules.recorded.clone())
             });
+            if let Err(error) = self.live.office.adopt(&rules.recorded) {
+                scribe.write(|_| Err(format!("cannot start a thread: {error}")));
+            }
         };
         let adopt = || match &self.live.egress {
             Some(egress) => egress.reload(&policy, adopt),
             None => adopt(),
         };
         self.mediator.between_calls(|| match kernel.as_ref().zip(table.as_ref()) {
-            Some((kernel, table)) => {
-                kernel.switch(scribe, || daemon.reload(&table.source(), rules.mode()), adopt)
-            }
+            Some((kernel, table)) => kernel.switch(
+                scribe,
+                || daemon.reload(&table.source(), rules.mode()).inspect(switched),
+                adopt,
+            ),
             None => {
                 adopt();
                 Ok(())
@@ -100,6 +109,8 @@ impl Steering<'_> {
         } else if settings.network != old.network {
             return Some("`network` cannot change, since the run's network is already made".into());
         } else if let Some(obstacle) = crate::egress::reload_obstacle(&self.request.policy, new) {
+            return Some(obstacle);
+        } else if let Some(obstacle) = self.request.identity_obstacle(new) {
             return Some(obstacle);
         } else if settings.limits != old.limits {
             return Some("`limit` lines cannot change in a live run".into());
@@ -155,9 +166,12 @@ fn uncarried(wanted: &Placement, built: &Placement) -> Option<&'static str> {
 /// The rules from which the backstop was made.
 fn exec_allows(layers: &Layers) -> Layers {
     let own = layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
-    let rules = own.filter(|rule| rule.kind == Kind::Exec && rule.verb == Verb::Allow);
+    let rules = own.filter(|rule| rule.kind == Kind::Exec && rule.may_allow());
     Layers(vec![Layer {
         role: Role::Policy,
-        rules: rules.cloned().map(|it| varek_policy::Rule { argv: vec![], ..it }).collect(),
+        rules: rules
+            .cloned()
+            .map(|it| varek_policy::Rule { verb: Verb::Allow, argv: vec![], ..it })
+            .collect(),
     }])
 }

@@ -20,6 +20,8 @@ pub struct Call<'a> {
     pub outcome: Outcome,
     pub object: &'a [u8],
     pub flags: u32,
+    /// For an address that names hold, its [`naming`](varek_common::named::Entry::naming); otherwise 0.
+    pub naming: u32,
     pub pid: u32,
     pub monotonic_ns: u64,
     pub ticket: u64,
@@ -97,6 +99,7 @@ impl Decoder {
             outcome,
             object,
             flags,
+            naming: if record.place == ADDRESS { record.name[2] as u32 } else { 0 },
             pid: record.pid,
             monotonic_ns: record.time_ns,
             ticket: record.ticket,

@@ -11,6 +11,7 @@ use varek_evidence::Operator;
 use varek_policy::Effective;
 use varek_sandbox::{Account, Spec, find_program, scrubbed_environment};
 
+use crate::disposable::Mode;
 use crate::{Choice, Error, Gate};
 
 pub struct Request {
@@ -19,8 +20,12 @@ pub struct Request {
     pub policy: Effective,
     /// The run's plan, decided under `policy`.
     pub gate: Option<Gate>,
+    pub asking: crate::Asking,
     pub account: Account,
+    /// Nobody, until [`Request::identify`].
+    pub principal: crate::identity::Principal,
     pub backend: Choice,
+    pub workspace_mode: Mode,
     /// The caller's variables to pass on, and those to set, besides the policy's.
     pub keep: Vec<OsString>,
     pub set: Vec<(OsString, OsString)>,
@@ -41,7 +46,11 @@ impl Request {
         let set = [&as_typed[..], &policy.set_env, &self.set].concat();
         let env = scrubbed_environment(std::env::vars_os(), &self.account, &keep, &set);
         let path = env.iter().find(|(name, _)| name == "PATH").map(|(_, value)| value.as_os_str());
-        let program = find_program(&command[0], path.unwrap_or_default(), &cwd)?;
+        let program = match find_program(&command[0], path.unwrap_or_default(), &cwd) {
+            // The earlier run may have made it. Init looks again, in the view.
+            Err(_) if matches!(self.workspace_mode, Mode::Resume(_)) => cwd.join(&command[0]),
+            found => found?,
+        };
         // The run's own /tmp would hide a command that lies in the host's.
         let spellings = [cwd.join(&program), varek_policy::resolve(&cwd.join(&program))];
         Ok(Spec {
@@ -56,6 +65,7 @@ impl Request {
             placement: Default::default(),
             backstop: None,
             cgroup: None,
+            overlays: Vec::new(),
             tmp_size: None,
             open_files: None,
         })

@@ -6,11 +6,10 @@ use std::sync::Arc;
 use varek_checker::Checker;
 use varek_common::run::mode;
 use varek_daemon::Backend;
-use varek_policy::{Effective, Lookups, Network, Placement, Record, printable};
+use varek_policy::{Effective, Kind, Lookups, Network, Placement, Record, printable};
 use varek_solver::{Solver, TooBig, check_expectations, place};
 
 use crate::Error;
-use crate::egress::beyond_the_hooks;
 use crate::subjects::{self, Confined};
 use crate::table::Table;
 
@@ -51,8 +50,8 @@ impl Rules {
             Ok(table)
         };
         let obtain = || obtain_all().map_err(|too_big: TooBig| too_big.to_string());
-        let tabled = (backend == Backend::Bpf)
-            .then(|| beyond_the_hooks(policy).or_else(crate::aliases::second_name).map_or_else(obtain, Err));
+        let tabled =
+            (backend == Backend::Bpf).then(|| crate::aliases::second_name().map_or_else(obtain, Err));
         let table = tabled.as_ref().and_then(|table| table.as_ref().ok());
         let mut placement =
             place(&policy.enforced, &policy.settings, table.map(|table| &table.compiled)).placement;
@@ -79,12 +78,15 @@ impl Rules {
     /// What the hooks must know besides the table.
     pub fn mode(&self) -> u64 {
         let settings = &self.recorded.settings;
+        let mut all =
+            [&self.recorded.layers].into_iter().chain(self.recorded.confined.iter().map(|it| &it.layers));
         let bits = [
             // Only from an allowed call's record can a dry run tell that its policy would have refused it.
             (mode::RECORD_ALLOWED, settings.record == Record::All || self.shadow.is_some()),
             (mode::PASS_LOOKUPS, settings.lookups == Lookups::Pass),
             (mode::PRIVATE_NETWORK, settings.network == Network::Private),
             (mode::LAUNCH_BY_GRANT, self.placement.launches),
+            (mode::ASKED_LAUNCH, all.any(|layers| layers.asks().any(|rule| rule.kind == Kind::Exec))),
             (mode::SUBJECTS, self.has_subagents()),
         ];
         bits.iter().filter(|(_, is_set)| *is_set).map(|(bit, _)| bit).sum()

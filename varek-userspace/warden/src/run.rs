@@ -1,19 +1,20 @@
 //! The steps of a run, in order.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use nix::unistd::geteuid;
+use nix::unistd::{Pid, geteuid};
 use serde_json::json;
 use varek_daemon::{Backend, Client, Home, Lease, Nest, Opened};
 use varek_evidence::{Inherited, RunStart, SigningKey, Stream, Summary};
 use varek_mediator::Mediator;
-use varek_policy::{Limits, Network, Placement};
-use varek_sandbox::{Landlock, Outcome, Paused, Spec};
+use varek_policy::{Layers, Limits, Network, Placement};
+use varek_sandbox::{Killer, Landlock, Outcome, Paused, Spec};
 
 use crate::control::Door;
+use crate::disposable::{self, View};
 use crate::egress::Started;
 use crate::hooks::Hooks;
 use crate::kernel::Kernel;
@@ -42,6 +43,7 @@ pub struct Ended {
 pub fn run(request: &Request) -> Result<Ended, Error> {
     varek_sys::process::share_heaps();
     let mut spec = request.spec()?;
+    let mut view = View::open(request, &mut spec)?;
     let egress = Started::for_run(request)?.inspect(|egress| egress.furnish(&mut spec));
     let Admitted { daemon, rules, table, opened, lease, mut notes } = admit(request)?;
     request.make_folders();
@@ -53,29 +55,46 @@ pub fn run(request: &Request) -> Result<Ended, Error> {
     let door = Door::open(&request.sources.places, live.scribe.desk().stream.run_id())?;
     let has_landlock = matches!(paused.isolation().landlock, Landlock::Enforced { .. });
     let steering = Steering { live: &live, mediator: &mediator, request, has_landlock };
+    view.begin(&live.scribe)?;
     let watch = Watch::start(&live)?;
     let outcome = thread::scope(|scope| {
         let serve = || door.serve(|order, uid| steering.obey(order, uid));
         let server = thread::Builder::new().name("varek-control".into()).spawn_scoped(scope, serve);
-        let outcome = server.and_then(|_| relay(output, &live)).map(|relays| {
-            live.scribe.desk().meter.report.started =
-                Some((backend, request.began.elapsed().as_micros() as u64));
-            let running = paused.release();
-            table.into_iter().for_each(|table| table.keep());
-            let rules = live.scribe.desk().rules.clone();
-            rules.subject_tables.iter().skip(1).for_each(Table::keep);
-            (running.wait(), relays)
-        });
+        let expiry = steering.watch_expiry(scope);
+        let outcome =
+            server.and(expiry).and_then(|it| Ok((it, relay(output, &live)?))).map(|(_expiry, relays)| {
+                live.scribe.desk().meter.report.started =
+                    Some((backend, request.began.elapsed().as_micros() as u64));
+                let running = paused.release();
+                table.into_iter().for_each(|table| table.keep());
+                let rules = live.scribe.desk().rules.clone();
+                rules.subject_tables.iter().skip(1).for_each(Table::keep);
+                (running.wait(), relays)
+            });
         door.close();
         outcome
     });
     let (outcome, relays) = outcome.map_err(Error::during("start a thread"))?;
 
     notes.extend(mediator.finish().lines());
-    notes.extend(live.egress.as_ref().and_then(|egress| egress.finish()));
+    notes.extend(view.end());
     relays.into_iter().for_each(|relay| drop(relay.join()));
+    conclude(&live, watch, lease, outcome, notes)
+}
+
+/// Records what is left and ends the stream, once the run's processes and its mediator have gone.
+pub(crate) fn conclude(
+    live: &Live,
+    watch: Watch,
+    lease: Lease,
+    outcome: Outcome,
+    mut notes: Vec<String>,
+) -> Result<Ended, Error> {
+    let backend = live.backend();
+    notes.extend(live.egress.as_ref().and_then(|egress| egress.finish()));
     watch.finish();
-    notes.extend(live.monitor.notes().into_iter().chain(close(lease, &live)));
+    notes.extend(crate::identity::notes(&live.scribe));
+    notes.extend(live.monitor.notes().into_iter().chain(close(lease, live)));
     let mut desk = live.scribe.desk();
     if let Some(failure) = desk.failure.take() {
         return Err(Error::Stopped(failure));
@@ -95,6 +114,9 @@ pub struct Rehearsal {
 /// Does all that a run does before it builds its sandbox, and then undoes it.
 pub fn rehearse(request: &Request) -> Result<Rehearsal, Error> {
     Started::for_run(request)?;
+    if request.workspace_mode != disposable::Mode::Direct {
+        View::open(request, &mut request.spec()?)?;
+    }
     let Admitted { rules, opened, lease, .. } = admit(request)?;
     lease.end()?;
     request.evidence.key.as_deref().map(SigningKey::load_or_create).transpose()?;
@@ -113,10 +135,12 @@ struct Admitted {
 /// Picks the backend, and gets the run its table and its cgroup.
 fn admit(request: &Request) -> Result<Admitted, Error> {
     request.gate.iter().try_for_each(Gate::ensure_passed)?;
+    request.ensure_identified(&request.policy)?;
     let places = &request.sources.places;
     let daemon = Client::new(Home::new(&places.runtime_dir));
     let backend = request.backend.settle(&daemon, request.policy.settings.network)?;
-    let (rules, tabled) = Rules::new(&request.policy, backend, &places.state_dir)?;
+    let (mut rules, tabled) = Rules::new(&request.policy, backend, &places.state_dir)?;
+    disposable::widen(request, &mut rules);
     let mut notes = Vec::new();
     let table = tabled.and_then(|table| {
         table.inspect_err(|why| notes.push(format!("the mediator decided every call, because {why}"))).ok()
@@ -144,7 +168,7 @@ fn assemble(
     let birthplace = cgroup.as_ref().filter(|_| !needs_adoption).map(|cgroup| cgroup.try_clone());
     spec.cgroup = birthplace.transpose().map_err(Error::during("open the run's cgroup"))?;
     spec.placement = rules.placement.clone();
-    spec.backstop = (backend == Backend::Notify).then(|| subjects::backstop(&request.policy));
+    spec.backstop = (backend == Backend::Notify).then(|| once_approved(subjects::backstop(&request.policy)));
     (spec.tmp_size, spec.open_files) = (limits.tmp, limits.files);
     let mut start = describe(&spec, backend, &rules);
     let home = spec.env.iter().rfind(|(name, _)| name == "HOME").map(|(_, home)| home.as_bytes().to_vec());
@@ -157,31 +181,94 @@ fn assemble(
     }
 
     let held = inherited::describe(paused.inherited()).map_err(Error::during("examine a descriptor"))?;
-    start.inherited = held.iter().map(|held| Inherited::new(&held.path, held.flags)).collect();
     start.isolation = isolation(&paused, backend, &rules, limits);
-    let mut stream = Stream::create(request.evidence.clone(), start)?;
-    request.gate.iter().try_for_each(|gate| gate.record(&mut stream))?;
     let root = paused.root().map_err(Error::during("open the run's root"))?;
     let sock_diag = paused.sock_diag().map_err(Error::during("reach the run's network"))?;
     let inside = (request.policy.settings.network == Network::Private).then(|| sock_diag.as_fd());
+    let sockets = Sockets::new(paused.init_pid(), inside, held.iter().map(|held| held.inode).collect())?;
+    let monitor = Monitor::new(limits, cgroup, &root, paused.init_pid());
+    let (killer, doors) = (paused.killer(), paused.take_egress_descriptors());
+    let parts = Parts { killer, hooks, ticket, egress, doors, monitor, sockets, daemon };
+    let live = go_live(request, start, &rules, &held, parts)?;
+    let seat = Seat { root, sock_diag, agent: paused.agent_pid() };
+    let mediator = Mediator::start(varek_mediator::Config {
+        killable_wait: true,
+        inherited: held.into_iter().map(|held| held.copy).collect(),
+        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }
+            .for_mediator(home.unwrap_or_default()),
+        ..mediation(request, &live, seat, paused.take_listener())?
+    })?;
+    Ok((paused, live, mediator))
+}
+
+/// What a sandbox and a container each bring to a run.
+pub(crate) struct Parts {
+    pub killer: Killer,
+    pub hooks: Option<varek_daemon::Handles>,
+    pub ticket: varek_common::run::Ticket,
+    pub egress: Option<Started>,
+    /// With `egress`: see [`Paused::take_egress_descriptors`].
+    pub doors: Vec<OwnedFd>,
+    pub monitor: Monitor,
+    pub sockets: Sockets,
+    pub daemon: Client,
+}
+
+/// Opens the stream, and joins to it all that reports there but the mediator.
+pub(crate) fn go_live(
+    request: &Request,
+    mut start: RunStart,
+    rules: &Arc<Rules>,
+    held: &[inherited::Held],
+    Parts { killer, hooks, ticket, egress, doors, monitor, sockets, daemon }: Parts,
+) -> Result<Arc<Live>, Error> {
+    start.inherited = held.iter().map(|held| Inherited::new(&held.path, held.flags)).collect();
+    start.on_behalf_of = crate::identity::on_behalf_of(&request.principal);
+    let mut stream = Stream::create(request.evidence.clone(), start)?;
+    request.gate.iter().try_for_each(|gate| gate.record(&mut stream))?;
     let paths = || held.iter().map(|held| (held.number, held.path.clone())).collect();
-    let scribe = Arc::new(Scribe::new(stream, rules.clone(), paused.killer()));
+    let scribe = Arc::new(Scribe::new(stream, rules.clone(), killer));
+    let office = crate::approvals::open_office(request, &scribe)?;
+    let kernel = hooks.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?;
+    let hooks = kernel.clone().map(|kernel| (kernel, ticket));
     let live = Arc::new(Live {
-        egress: egress.map(|egress| egress.link(&mut paused, &request.policy, &scribe)).transpose()?,
+        egress: egress
+            .map(|egress| egress.link(doors, &request.policy, &scribe, &office, hooks))
+            .transpose()?,
+        office,
         scribe,
-        kernel: hooks.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?,
-        monitor: Monitor::new(limits, cgroup, &root, paused.init_pid()),
-        sockets: Sockets::new(paused.init_pid(), inside, held.iter().map(|held| held.inode).collect())?,
+        kernel,
+        monitor,
+        sockets,
         daemon,
     });
+    Ok(live)
+}
+
+/// From where a mediator sees its run.
+pub(crate) struct Seat {
+    pub root: OwnedFd,
+    pub sock_diag: OwnedFd,
+    pub agent: Pid,
+}
+
+/// A mediator for one listener. A container has a listener for each process that its runtime starts.
+pub(crate) fn mediation(
+    request: &Request,
+    live: &Live,
+    Seat { root, sock_diag, agent }: Seat,
+    listener: OwnedFd,
+) -> Result<varek_mediator::Config, Error> {
+    let rules = live.scribe.desk().rules.clone();
     let errands = live.kernel.as_ref().map(|_| Hooks::new(&live.daemon, &rules.placement)).transpose()?;
-    let mediator = Mediator::start(varek_mediator::Config {
-        listener: paused.take_listener(),
+    Ok(varek_mediator::Config {
+        listener,
+        killable_wait: false,
         root,
-        agent_pid: paused.agent_pid().as_raw() as u32,
+        agent_pid: agent.as_raw() as u32,
         identity: request.account.identity.clone(),
         sock_diag,
-        inherited: held.into_iter().map(|held| held.copy).collect(),
+        inherited: Vec::new(),
         solver: rules.solver.clone(),
         checker: rules.checker.clone(),
         settings: request.policy.settings.clone(),
@@ -189,14 +276,13 @@ fn assemble(
         recorder: live.scribe.clone(),
         egress: live.egress.clone().map(|egress| egress as _),
         hooks: errands.map(|hooks| Arc::new(hooks) as _),
-        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }
-            .for_mediator(home.unwrap_or_default()),
-    })?;
-    Ok((paused, live, mediator))
+        office: Some(live.office.clone()),
+        subagents: None,
+    })
 }
 
 /// The part of `run_start` that is known before the sandbox exists.
-fn describe(spec: &Spec, backend: Backend, rules: &Rules) -> RunStart {
+pub(crate) fn describe(spec: &Spec, backend: Backend, rules: &Rules) -> RunStart {
     RunStart {
         command: spec.argv.iter().map(|word| word.as_bytes().to_vec()).collect(),
         workspace: spec.cwd.as_os_str().as_bytes().to_vec(),
@@ -206,6 +292,11 @@ fn describe(spec: &Spec, backend: Backend, rules: &Rules) -> RunStart {
         operator: operator(),
         ..RunStart::default()
     }
+}
+
+/// A backstop must leave room for what an answer can allow.
+fn once_approved(layers: Arc<Layers>) -> Arc<Layers> {
+    if layers.asks().next().is_some() { Arc::new(layers.approved()) } else { layers }
 }
 
 fn isolation(paused: &Paused, backend: Backend, rules: &Rules, limits: Limits) -> serde_json::Value {

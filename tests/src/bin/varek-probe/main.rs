@@ -32,6 +32,10 @@ fn main() -> io::Result<()> {
 }
 
 fn answer(words: &[&str]) -> String {
+    // Unlike `join`, this fails if the operation that was begun did.
+    if words == ["outcome"] {
+        return answer(&["join"]).split_off("ok ".len());
+    }
     let modules = [files::perform, process::perform, network::perform, load::perform, races::perform];
     match modules.iter().find_map(|perform| perform(words).transpose()) {
         Some(outcome) => spell(outcome),

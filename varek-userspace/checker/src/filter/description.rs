@@ -54,6 +54,7 @@ pub enum Treatment {
 pub enum Class {
     Open(OpenFlags),
     Change,
+    Rename,
     Lookup,
     Probe,
     Launch,

@@ -1,7 +1,9 @@
 //! The options of `varek run` that concern plans.
 
+use std::ffi::{OsStr, OsString};
 use std::fs::OpenOptions;
 use std::io::Write;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -75,6 +77,20 @@ fn is_descriptor(file: &Path) -> bool {
 pub struct Status(Option<PathBuf>);
 
 impl Status {
+    /// For a command line that does not parse, which must not leave an earlier run's `PASS` standing.
+    pub fn among(words: impl Iterator<Item = OsString>) -> Self {
+        let mut own = words.take_while(|word| word != "--");
+        let file = std::iter::from_fn(|| match own.next()? {
+            word if word == "--gate-status" => {
+                Some(own.next().filter(|file| !file.as_bytes().starts_with(b"-")))
+            }
+            word => Some(
+                word.as_bytes().strip_prefix(b"--gate-status=").map(|file| OsStr::from_bytes(file).into()),
+            ),
+        });
+        Self(file.flatten().next().map(PathBuf::from))
+    }
+
     /// Counts the run's plan and reports the outcome. Returns the exit code if the run must not start.
     pub fn admit(&self, request: &mut Request) -> anyhow::Result<Option<u8>> {
         let Some(gate) = &mut request.gate else { return Ok(None) };

@@ -47,9 +47,19 @@ impl Args {
             // A sub-agent that OLD does not confine has the agent's rules there.
             let before =
                 old.subjects().find(|(name, _)| *name == subject).map_or(&old.enforced, |(_, layers)| layers);
-            let widening =
-                diff(&within_both(before), &within_both(layers)).context("cannot compare these policies")?;
-            if let Some(found) = widening.map(Example::of) {
+            let (before, after) = (within_both(before), within_both(layers));
+            let compare =
+                |old: &Layers, new: &Layers| diff(old, new).context("cannot compare these policies");
+            let mut widening = None;
+            if after.asks().next().is_some() {
+                let remark = " (perhaps only once it is approved)";
+                let found = compare(&before.approved(), &after.approved())?;
+                widening = found.map(|found| Example { remark, ..Example::of(found) });
+            }
+            if widening.is_none() {
+                widening = compare(&before, &after)?.map(Example::of);
+            }
+            if let Some(found) = widening {
                 lines.push(
                     found.describe()
                         + &subject.map(|name| format!("\n  for the sub-agent {name}")).unwrap_or_default(),

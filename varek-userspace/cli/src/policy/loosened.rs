@@ -1,6 +1,6 @@
 //! The ways in which a policy can allow more although its rules cover nothing new.
 
-use varek_policy::{Effective, Kind, Role, Rule, Verb};
+use varek_policy::{Effective, Kind, Role, Rule};
 
 /// A line for each. They err towards "wider": nothing here is searched for an example.
 pub(super) fn loosened(old: &Effective, new: &Effective) -> Vec<String> {
@@ -18,6 +18,15 @@ pub(super) fn loosened(old: &Effective, new: &Effective) -> Vec<String> {
     let upstream = |policy: &Effective| policy.settings.proxy.as_ref()?.upstream.clone();
     lines.extend((upstream(old) != upstream(new)).then(|| "NEW sends traffic by another upstream".into()));
     lines.extend((before.require_plan && !after.require_plan).then(|| "NEW needs no plan".into()));
+    lines.extend((before.require_user && !after.require_user).then(|| "NEW needs no verified user".into()));
+    let trusted = |policy: &Effective| -> Vec<_> {
+        let own = policy.settings.trust.iter().filter(|trust| !trust.is_ceiling);
+        own.flat_map(varek_policy::Trust::lines).collect()
+    };
+    let added = trusted(new).into_iter().filter(|line| !trusted(old).contains(line));
+    lines.extend(added.map(|line| format!("NEW has `{line}`, and OLD does not")));
+    let dropped = before.mcp_resources.iter().filter(|resource| !after.mcp_resources.contains(resource));
+    lines.extend(dropped.map(|resource| format!("OLD has `{resource}`, and NEW does not")));
     for subagent in before.subagents.iter().filter(|subagent| subagent.confined) {
         let name = &subagent.name;
         let launches = |policy| own(policy).filter(|rule| rule.options.subagent.as_ref() == Some(name));
@@ -36,7 +45,7 @@ pub(super) fn loosened(old: &Effective, new: &Effective) -> Vec<String> {
         |policy| own(policy).filter(|rule| matches!(rule.kind, Kind::Name | Kind::Request | Kind::Mcp));
     // The first rule that holds sets the terms, so NEW's allows must be OLD's, in their order.
     let mut remaining = traffic(old);
-    let mut allows = traffic(new).filter(|rule| rule.verb == Verb::Allow);
+    let mut allows = traffic(new).filter(|rule| rule.may_allow());
     if has_any && !allows.all(|rule| remaining.any(|known| same_rules([known], [rule]))) {
         lines.push(
             "NEW may allow other credentials, body sizes or DNS budgets than OLD; compare those rules".into(),

@@ -19,6 +19,7 @@ pub use selection::Selection;
 use serde_json::{Value, json};
 pub use show::describe;
 use varek_policy::{Layers, Origin, Role, RuleId, cite};
+pub use why::probe;
 
 use crate::print;
 

@@ -59,7 +59,7 @@ impl Selection {
     }
 
     /// As `varek run` would make it with no other options.
-    pub(super) fn usual_request(self) -> anyhow::Result<Request> {
+    pub fn usual_request(self) -> anyhow::Result<Request> {
         let places = Places::discover()?;
         let account = places.run_as.as_deref().map_or_else(Account::invoking, Account::named)?;
         self.request(&account, &places)

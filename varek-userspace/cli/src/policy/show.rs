@@ -57,6 +57,12 @@ pub fn describe(policy: &Effective) -> String {
     }
     lines.extend(policy.settings.proxy.iter().flat_map(Proxy::lines));
     lines.extend(policy.settings.require_plan.then(|| "require plan".into()));
+    lines.extend(policy.settings.require_user.then(|| "require on-behalf-of".into()));
+    for trust in &policy.settings.trust {
+        let whose = if trust.is_ceiling { "  # ceiling" } else { "" };
+        lines.extend(trust.lines().map(|line| line + whose));
+    }
+    lines.extend(policy.settings.mcp_resources.iter().map(ToString::to_string));
     let settings = json!(policy.settings);
     let word = |name: &str| settings[name].as_str().map(|value| format!("{name} {value}"));
     lines.push(format!(

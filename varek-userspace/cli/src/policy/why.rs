@@ -1,6 +1,6 @@
 //! `varek why`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::process::ExitCode;
@@ -51,9 +51,10 @@ impl Args {
         let (_, layers) = subject.ok_or_else(|| anyhow!("the policy confines no sub-agent of that name"))?;
         let asked = self.probe(&request)?;
         let solver = Solver::new(layers.clone());
-        let refused = |probe: &Probe| solver.decide(&probe.question()).verdict != Verdict::Satisfied;
+        let approved = solver.approved().unwrap_or(&solver);
+        let refused = |probe: &Probe| approved.decide(&probe.question()).verdict != Verdict::Satisfied;
         let probe = asked.connection().filter(refused).unwrap_or(asked.as_decided(&policy.settings, layers));
-        let ruling = solver.decide(&probe.question());
+        let ruling = solver.probe(&probe);
         let passes = matches!(probe, Probe::Lookup { .. }) && policy.settings.lookups == Lookups::Pass;
         let (verdict, rule) =
             if passes { (Verdict::Satisfied, None) } else { (ruling.verdict, rule_at(layers, ruling.rule)) };
@@ -69,6 +70,9 @@ impl Args {
             None if passes => "  `lookups pass` leaves every lookup undecided".into(),
             None => "  no rule allows it".into(),
         });
+        lines.extend(
+            ruling.asks().then(|| "  the call waits for `varek approve`, unless a grant answers".into()),
+        );
         if probe != asked {
             lines.push(match probe {
                 Probe::Host { .. } => format!("  decided as the connection to {}", probe.object()),
@@ -80,7 +84,7 @@ impl Args {
         let json = self.json.then(|| {
             json!({
                 "verdict": verdict.to_string(), "access": access, "object": object,
-                "rule": rule.map(rule_json), "to_allow": advice,
+                "rule": rule.map(rule_json), "asks": ruling.asks(), "to_allow": advice,
             })
         });
         answer(allowed, &lines, json)
@@ -89,21 +93,7 @@ impl Args {
     fn probe(&self, request: &Request) -> anyhow::Result<Probe> {
         let named = Access::NAMED.iter().find(|(name, _)| self.access.eq_ignore_ascii_case(name));
         let &(_, access) = named.ok_or_else(|| anyhow!("unknown kind of access"))?;
-        let target = self.target.as_bytes();
-        let arguments: Vec<_> = self.arguments.iter().map(|argument| argument.as_bytes().to_vec()).collect();
-        let mut probe = Probe::new(access, target, &arguments).map_err(|reason| anyhow!(reason))?;
-        if let Some(path) = probe.path_mut() {
-            let name = Path::new(std::ffi::OsStr::from_bytes(path));
-            anyhow::ensure!(!path.is_empty(), "the target is empty");
-            let absolute = match name.strip_prefix("~") {
-                Ok(rest) => request.home.join(rest),
-                Err(_) if access == Access::Exec && !path.contains(&b'/') => {
-                    varek_sandbox::find_program(name.as_os_str(), &request.path, &request.workspace)?
-                }
-                Err(_) => request.workspace.join(name),
-            };
-            *path = resolve(&absolute).into_os_string().into_vec();
-        }
+        let mut probe = probe(access, &self.target, &self.arguments, request)?;
         match (&mut probe, self.flags) {
             (Probe::Open { flags, .. }, Some(given)) => *flags = given,
             (_, Some(_)) => bail!("--flags applies only to `read` and `write`"),
@@ -111,4 +101,28 @@ impl Args {
         }
         Ok(probe)
     }
+}
+
+/// The call that a command line names, with its path resolved as a run from this folder would.
+pub fn probe(
+    access: Access,
+    target: &OsStr,
+    arguments: &[OsString],
+    request: &Request,
+) -> anyhow::Result<Probe> {
+    let arguments: Vec<_> = arguments.iter().map(|argument| argument.as_bytes().to_vec()).collect();
+    let mut probe = Probe::new(access, target.as_bytes(), &arguments).map_err(|reason| anyhow!(reason))?;
+    if let Some(path) = probe.path_mut() {
+        let name = Path::new(OsStr::from_bytes(path));
+        anyhow::ensure!(!path.is_empty(), "the target is empty");
+        let absolute = match name.strip_prefix("~") {
+            Ok(rest) => request.home.join(rest),
+            Err(_) if access == Access::Exec && !path.contains(&b'/') => {
+                varek_sandbox::find_program(name.as_os_str(), &request.path, &request.workspace)?
+            }
+            Err(_) => request.workspace.join(name),
+        };
+        *path = resolve(&absolute).into_os_string().into_vec();
+    }
+    Ok(probe)
 }

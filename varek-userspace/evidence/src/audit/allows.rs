@@ -42,6 +42,11 @@ impl Rules {
         }
     }
 
+    /// The checker under which the record must hold. Its approval, if it has one, is checked apart.
+    fn checker_for(&self, record: &DecisionRecord) -> &Checker {
+        if record.approval.is_some() { self.checker.approved() } else { &self.checker }
+    }
+
     pub fn check(&self, record: &DecisionRecord, exemptions: &mut Exemptions) -> Result<Finding, String> {
         let reason = Reason::from_name(&record.reason);
         if record.first || reason == Some(Reason::BootstrapExecAllow) {
@@ -68,23 +73,29 @@ impl Rules {
                     && !self.tests_queries
                 {
                     // No rule looks inside a query, so what was removed cannot matter.
-                    return match self.checker.verdict(&question) {
+                    return match self.checker_for(record).verdict(&question) {
                         Verdict::Satisfied => Ok(Finding::DecidedAgain),
                         verdict => Err(format!("the checker finds it {verdict}")),
                     };
                 }
-                return self.could_allow(&question, &record.resolved[..kept]).map(|()| Finding::Redacted);
+                return self
+                    .could_allow(record, &question, &record.resolved[..kept])
+                    .map(|()| Finding::Redacted);
             }
             let marked = |argument: &Vec<u8>| memchr::memmem::find(argument, MARK.as_bytes()).is_some();
             if record.known_action() != Some(Action::Exec) || !record.argv.iter().any(marked) {
                 return Err("it is marked as redacted, but nothing was removed from it".into());
             } else if self.tests_arguments {
-                return self.could_allow(&question, &record.resolved).map(|()| Finding::Redacted);
+                return self.could_allow(record, &question, &record.resolved).map(|()| Finding::Redacted);
             }
         }
         self.check_certificate(record, &question)?;
         match &self.shadow {
-            Some(shadow) if record.enforced && shadow.verdict(&question) != Verdict::Satisfied => {
+            Some(shadow)
+                if record.enforced
+                    && record.approval.is_none()
+                    && shadow.verdict(&question) != Verdict::Satisfied =>
+            {
                 Err("the dry run's policy would have refused it".into())
             }
             _ => Ok(Finding::DecidedAgain),
@@ -112,13 +123,13 @@ impl Rules {
             if certificate.policy_step(&self.layers) != step.as_ref() {
                 return Err("`cert_rule` and `cert_witness` are not those of `cert`".into());
             }
-            self.checker.check(question, &certificate)
+            self.checker_for(record).check(question, &certificate)
         };
         checked.map_err(|why| format!("the checker rejects it: {why}"))
     }
 
     /// What is left of a redacted object must still fit some allow rule in every layer.
-    fn could_allow(&self, question: &Question, kept: &[u8]) -> Result<(), String> {
+    fn could_allow(&self, record: &DecisionRecord, question: &Question, kept: &[u8]) -> Result<(), String> {
         let (kind, kept) = match question {
             Question::Open { .. } | Question::Lookup { .. } => (Kind::Path, kept),
             Question::Exec { first: false, .. } => (Kind::Exec, kept),
@@ -133,7 +144,8 @@ impl Rules {
         let needs_rule =
             |layer: &&Layer| layer.role == Role::Policy || !matches!(kind, Kind::Request | Kind::Mcp);
         match self
-            .layers
+            .checker_for(record)
+            .layers()
             .0
             .iter()
             .filter(needs_rule)

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use varek_policy::{Layer, MAX_POLICY_BYTES, Role, Rule, Verb, parse_layer};
+use varek_policy::{Layer, MAX_POLICY_BYTES, Role, Rule, parse_layer};
 
 use crate::error::Doing;
 use crate::{Error, Policy, display_path, rules, sha256_hex};
@@ -52,7 +52,8 @@ impl PolicyFile {
                 subject.and_then(|subject| subject.layers.0.iter().find(|layer| layer.role == Role::Policy));
             let carried = layer.and_then(|layer| layer.rules.get(index)).unwrap_or(carried);
             let found = expected.next_if(|rule| is_same(rule, carried)).is_some();
-            others += usize::from(!found && carried.verb == Verb::Allow && !carried.flags.lookup);
+            let opens = !carried.flags.lookup && carried.flags.value & varek_common::flags::PATH == 0;
+            others += usize::from(!found && carried.may_allow() && opens);
         }
         match expected.next() {
             Some(rule) => Err(format!("the stream's rules lack line {} of {}", rule.origin.line, self.name)),

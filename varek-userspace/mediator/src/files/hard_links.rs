@@ -1,7 +1,8 @@
 //! Which files owe all their extra names to the run. Any other name may lie where the rules forbid writing.
 
 use std::collections::HashMap;
-use std::os::fd::AsFd;
+use std::ffi::CStr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Mutex;
 
 use nix::Result;
@@ -24,7 +25,13 @@ enum Mark {
 
 impl HardLinks {
     /// Runs `link`. Nobody sees the new name of a file that `is_own` without its mark.
-    pub fn make(&self, file: &Object, is_own: bool, link: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn make(
+        &self,
+        file: &Object,
+        (folder, name): (BorrowedFd, &CStr),
+        is_own: bool,
+        link: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let mut marks = lock(&self.0);
         let names = Status::of(file.fd.as_fd())?.links;
         if file.status.links == 0 && names > 0 {
@@ -32,9 +39,11 @@ impl HardLinks {
             return Err(Errno::EXDEV);
         }
         link()?;
-        if is_own {
-            let known = if let Some(&Mark::Own(known)) = marks.get(&file.status.inode) { known } else { 0 };
-            marks.insert(file.status.inode, Mark::Own(known.max(names + 1)));
+        // Overlayfs may just have copied the file, and then gives its names different numbers.
+        let numbers = [Status::of(file.fd.as_fd()), Status::at(folder, name)].into_iter().flatten();
+        for Status { inode, .. } in numbers.filter(|_| is_own) {
+            let known = if let Some(&Mark::Own(known)) = marks.get(&inode) { known } else { 0 };
+            marks.insert(inode, Mark::Own(known.max(names + 1)));
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! File calls. Each raises the errors that the kernel would before its own hooks, then decides, then acts.
 
 mod devices;
+mod folders;
 mod hard_links;
 mod lookup;
 mod metadata;
@@ -17,6 +18,7 @@ use nix::errno::Errno;
 pub use hard_links::HardLinks;
 pub use metadata::Times;
 pub use names::Node;
+#[cfg(target_arch = "x86_64")]
 pub use open::policy_word;
 
 use crate::request::Request;

@@ -63,7 +63,7 @@ impl Request<'_> {
         };
         let (entry, target) = self.entry_operand(at, address)?;
         entry.ensure_free(action == Action::Mkdir)?;
-        let claims = [self.file_claim(action, &target, &entry.name, Some(flags::MAKE))?];
+        let claims = [self.entry_claim(action, &target, &entry, flags::MAKE)?];
         self.caller.lend_umask()?;
         self.ensure_waiting()?;
         let (kind, mode) = (SFlag::from_bits_truncate(mode), Mode::from_bits_truncate(mode));
@@ -84,7 +84,7 @@ impl Request<'_> {
         }
         let (entry, target) = self.entry_operand(at, address)?;
         entry.ensure_free(false)?;
-        let claim = self.file_claim(Action::Symlink, &target, &entry.name, Some(flags::MAKE))?;
+        let claim = self.entry_claim(Action::Symlink, &target, &entry, flags::MAKE)?;
         let sibling = entry.ordinary_sibling();
         let claims = [claim, claim.fit_for_symlink(&sibling)];
         self.ensure_waiting()?;
@@ -109,7 +109,7 @@ impl Request<'_> {
         let from = (file.status.links > 0)
             .then(|| self.file_claim(Action::LinkFrom, &old_target, &file.name, Some(flags::LINK_FROM)))
             .transpose()?;
-        let to = self.file_claim(Action::LinkTo, &new_target, &entry.name, Some(flags::MAKE))?;
+        let to = self.entry_claim(Action::LinkTo, &new_target, &entry, flags::MAKE)?;
         let sibling = entry.ordinary_sibling();
         let as_symlink = file.status.is(libc::S_IFLNK).then(|| to.fit_for_symlink(&sibling));
         let gaining_nothing = from.map(|from| to.gaining_nothing_on(from.resolved));
@@ -121,7 +121,7 @@ impl Request<'_> {
         let linked = permit.act(|(file, (folder, name))| {
             let _steady = self.run.view.keep_names();
             let link = || linkat(AT_FDCWD, file.link().as_c_str(), folder, name, AtFlags::AT_SYMLINK_FOLLOW);
-            self.run.hard_links.make(file, is_own, link)
+            self.run.hard_links.make(file, (folder, name), is_own, link)
         });
         linked.map(Reply::zero)
     }
@@ -146,7 +146,7 @@ impl Request<'_> {
         } else {
             (Action::Unlink, UnlinkatFlags::NoRemoveDir)
         };
-        let claims = [self.file_claim(action, &target, &entry.name, Some(flags::REMOVE))?];
+        let claims = [self.entry_claim(action, &target, &entry, flags::REMOVE)?];
         self.ensure_waiting()?;
         let permit = self.permit(&claims, &entry)?;
         if !folder {

@@ -180,7 +180,7 @@ impl Request<'_> {
     }
 
     fn create(&self, entry: &Entry, open: Open) -> Result<Reply> {
-        let claims = [self.file_claim(Action::Open, open.path, &entry.name, Some(open.word))?];
+        let claims = [self.entry_claim(Action::Open, open.path, entry, open.word)?];
         self.caller.lend_umask()?;
         self.ensure_waiting()?;
         // With `O_EXCL` we open nothing that has taken the name since we looked.

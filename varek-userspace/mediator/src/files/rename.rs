@@ -21,15 +21,23 @@ impl Request<'_> {
         if how & !(libc::RENAME_NOREPLACE | libc::RENAME_WHITEOUT) != 0 && how != libc::RENAME_EXCHANGE {
             return Err(Errno::EINVAL);
         }
+        if self.is_for_the_hooks(old, how) {
+            return Ok(Reply::PassOn);
+        }
         let (old, old_target) = self.entry_operand(old.0, old.1)?;
         let (new, new_target) = self.entry_operand(new.0, new.1)?;
         // The verdict depends on whether a name holds a folder, a link or a file, and the kernel goes by the name.
         let _frozen = self.run.view.freeze_names();
         let (moved, displaced) = check_as_the_kernel_does(&old, &new, how)?;
 
+        let in_view = self.moves_folder_in_view(&old, &moved, how);
+        if !in_view && !self.run.placement.changes {
+            return Ok(Reply::PassOn);
+        }
+
         let words = if exchange { [flags::EXCHANGE; 2] } else { [flags::RENAME_FROM, flags::RENAME_TO] };
-        let from = self.file_claim(Action::RenameFrom, &old_target, &old.name, Some(words[0]))?;
-        let to = self.file_claim(Action::RenameTo, &new_target, &new.name, Some(words[1]))?;
+        let from = self.entry_claim(Action::RenameFrom, &old_target, &old, words[0])?;
+        let to = self.entry_claim(Action::RenameTo, &new_target, &new, words[1])?;
         let siblings = [new.ordinary_sibling(), old.ordinary_sibling()];
         let way_back = displaced.filter(|_| exchange).map(|object| (object, to, from, &siblings[1]));
         let moves = [Some((moved, from, to, &siblings[0])), way_back];
@@ -50,7 +58,8 @@ impl Request<'_> {
         permit.act(|(old, new)| {
             old.ensure_not_mounted_on(&moved)?;
             displaced.map_or(Ok(()), |object| new.ensure_not_mounted_on(&object))?;
-            let rename = || files::rename(old.at(), new.at(), how);
+            let rename = if in_view { super::folders::rename } else { files::rename };
+            let rename = || rename(old.at(), new.at(), how);
             match displaced.filter(|object| !exchange && object.inode != moved.inode) {
                 Some(replaced) => self.run.hard_links.remove(&replaced, rename),
                 None => rename(),

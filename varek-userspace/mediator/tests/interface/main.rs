@@ -188,12 +188,15 @@ impl<'a> Setup<'a> {
             placement: placement.clone(),
             backstop: None,
             cgroup: None,
+            overlays: Vec::new(),
             tmp_size: None,
             open_files: None,
         };
         let mut paused = varek_sandbox::start(spec).unwrap();
         let handed = self.handed.iter().map(|file| file.try_clone().unwrap());
         let config = Config {
+            killable_wait: true,
+            office: None,
             listener: paused.take_listener(),
             root: paused.root().unwrap(),
             agent_pid: paused.agent_pid().as_raw().cast_unsigned(),

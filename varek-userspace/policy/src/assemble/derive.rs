@@ -34,22 +34,27 @@ pub fn derive(
     let mut trust = Trust::new(site, agent_is_root, writable(rules, &spellings));
     let mut derived = Derived::default();
     let mut subjects = BTreeMap::<Option<String>, Ancestors>::new();
-    for (rule, spellings) in rules.iter_mut().zip(spellings) {
+    for (mut rule, spellings) in std::mem::take(rules).into_iter().zip(spellings) {
+        let mut unfollowed = Vec::new();
         let ancestors = subjects.entry(rule.options.subject.clone()).or_default();
-        for Spelling { pattern, walk } in spellings {
-            if rule.verb == Verb::Allow {
+        let mut spellings = spellings.into_iter();
+        while let Some(Spelling { pattern, walk }) = spellings.next() {
+            if rule.may_allow() {
                 if let Some(link) = walk.links.iter().find(|link| !trust.holds(link)) {
-                    derived.note_unfollowed(rule, link, &walk);
+                    derived.note_unfollowed(&rule, link, &walk);
+                    if rule.options.ask {
+                        unfollowed.extend([pattern].into_iter().chain(spellings.map(|rest| rest.pattern)));
+                    }
                     break;
                 }
                 walk.links.iter().for_each(|link| ancestors.add(link));
-                derived.note_host_tmp(rule, &walk);
+                derived.note_host_tmp(&rule, &walk);
             }
             if !rule.patterns.contains(&pattern) {
                 rule.patterns.push(pattern);
             }
         }
-        if rule.verb == Verb::Allow && names_files(rule) {
+        if rule.may_allow() && names_files(&rule) {
             for start in
                 rule.patterns.iter().map(Pattern::literal_start).filter(|start| start.starts_with(b"/"))
             {
@@ -61,6 +66,7 @@ pub fn derive(
                     .push(lookup_rule(rule.patterns.clone(), format!("lookups for `{}`", rule.origin.text)));
             }
         }
+        rules.extend(super::asks::accompanied(rule, unfollowed));
     }
     if let Some(path) = also_reached {
         let ancestors = subjects.entry(None).or_default();
@@ -115,7 +121,7 @@ fn spellings(rule: &Rule, resolver: &mut Resolver) -> Vec<Spelling> {
 fn writable(rules: &[Rule], spellings: &[Vec<Spelling>]) -> FxHashSet<(Vec<u8>, bool)> {
     let writes = |rule: &Rule| {
         let words = [flags::MAKE, flags::RENAME_TO];
-        rule.verb == Verb::Allow
+        rule.may_allow()
             && rule.kind == Kind::Path
             && words.iter().any(|&word| rule.flags.holds_for_open(word))
     };
@@ -170,6 +176,9 @@ impl Ancestors {
 }
 
 fn lookup_rule(patterns: Vec<Pattern>, text: String) -> Rule {
-    let origin = Origin { file: Arc::from("derived"), line: 0, text, because: None };
-    Rule { flags: LOOKUP, ..Rule::new(Verb::Allow, Kind::Path, patterns, origin) }
+    Rule { flags: LOOKUP, ..derived_rule(Verb::Allow, Kind::Path, patterns, text) }
+}
+
+pub(super) fn derived_rule(verb: Verb, kind: Kind, patterns: Vec<Pattern>, text: String) -> Rule {
+    Rule::new(verb, kind, patterns, Origin { file: Arc::from("derived"), line: 0, text, because: None })
 }

@@ -2,13 +2,13 @@
 
 use std::ffi::OsString;
 
-use super::{Request, derive};
+use super::{Effective, Request, derive};
 use crate::links::Resolver;
 use crate::load::headers::Key;
 use crate::load::lines::Lines;
 use crate::load::{Loader, Site, Source};
 use crate::syntax::{Document, Import};
-use crate::{Error, Kind, Layer, Network, Proxy, Role, Rule, Settings};
+use crate::{Error, HostName, Kind, Layer, Network, Proxy, Role, Rule, Settings};
 
 const HTTPS: u16 = 443;
 
@@ -63,6 +63,23 @@ pub fn allow_all_requests(site: &Site, policy: &mut Document) -> Result<(), Erro
     Loader::new(site).read_lines("uninspected", Lines { text, ..Lines::default() }, policy)
 }
 
+/// A shared network has no place for the run's resolver or proxy, so its programs know only the names in `/etc/hosts`.
+fn check_shared(policy: &Effective) -> Result<(), Error> {
+    const NEED: &str = "need `network private`; remove `network shared`";
+    if policy.settings.proxy.is_some() {
+        return Err(Error::Refused(format!("proxied ports {NEED}")));
+    } else if policy.shadow.is_some() {
+        return Err(Error::Refused(format!("host names in a dry run {NEED}")));
+    }
+    let layers =
+        policy.subjects().flat_map(|(_, layers)| &layers.0).filter(|layer| layer.role == Role::Policy);
+    let mut allows = layers.flat_map(|layer| &layer.rules).filter(|rule| rule.may_allow());
+    match allows.find(|rule| matches!(rule.options.host, Some(HostName::Wildcard { .. }))) {
+        Some(rule) => Err(rule.origin.error(format!("wildcards {NEED}, or list the names"))),
+        None => Ok(()),
+    }
+}
+
 /// The rules of a run that uses the resolver.
 #[derive(Clone, Debug, Default)]
 pub struct Resolving {
@@ -73,11 +90,10 @@ pub struct Resolving {
 }
 
 impl Resolving {
-    pub fn new(request: &Request, site: &Site, settings: &Settings) -> Result<Self, Error> {
+    pub fn new(request: &Request, site: &Site, policy: &Effective) -> Result<Self, Error> {
+        let settings = &policy.settings;
         if settings.network == Network::Shared {
-            return Err(Error::Refused(
-                "host names and proxied ports need `network private`; remove `network shared`, or allow addresses".into(),
-            ));
+            check_shared(policy)?;
         }
         let mut document = Document::default();
         let inspects = settings.proxy.as_ref().is_some_and(|proxy| proxy.inspect);

@@ -1,5 +1,6 @@
 //! From what the user asked for to the layers of one run.
 
+mod asks;
 mod bounds;
 mod derive;
 mod egress;
@@ -102,7 +103,7 @@ impl Effective {
 
     fn resolve_if_needed(&mut self, request: &Request, site: &Site) -> Result<(), Error> {
         if self.needs_egress() {
-            self.resolving = egress::Resolving::new(request, site, &self.settings)?;
+            self.resolving = egress::Resolving::new(request, site, self)?;
             let confined = self.confined.iter_mut().map(|subject| &mut subject.layers);
             for layers in confined.chain(&mut self.shadow).chain([&mut self.enforced]) {
                 Arc::make_mut(layers).0.iter_mut().for_each(|layer| self.resolving.extend(layer));
@@ -262,7 +263,7 @@ fn read_policy(request: &Request, loader: &mut Loader) -> Result<(Document, Stri
         let start = document.rules.len();
         loader.read(&profile, Import::Profile, &mut document)?;
         // Behind the policy's allows, the denies with which a profile opens would never be reached.
-        let denies = document.rules[start..].iter().take_while(|rule| rule.verb == Verb::Deny).count();
+        let denies = document.rules[start..].iter().take_while(|rule| !rule.may_allow()).count();
         document.rules[front..start + denies].rotate_right(denies);
         front += denies;
         Ok(())

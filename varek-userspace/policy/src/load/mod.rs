@@ -4,7 +4,7 @@ pub(crate) mod builtin;
 pub(crate) mod command;
 pub(crate) mod headers;
 pub(crate) mod lines;
-mod repository;
+pub(crate) mod repository;
 mod toolchains;
 
 use std::cell::OnceCell;

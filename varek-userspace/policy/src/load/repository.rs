@@ -128,6 +128,11 @@ impl Repository {
     }
 }
 
+/// The folder of the workspace's repository that holds its objects, wherever that lies.
+pub fn git_folder(request: &crate::Request) -> Result<Option<PathBuf>, crate::Error> {
+    Ok(Repository::find(&Site::of(request)?).common)
+}
+
 fn is_git_folder(folder: &Path) -> bool {
     folder.join("HEAD").is_file() && folder.join("objects").is_dir()
 }

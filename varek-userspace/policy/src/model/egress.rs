@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{HostName, Kind, Layers, Role, Rule, Settings, Verb};
+use crate::{HostName, Kind, Layers, Role, Rule, Settings};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proxy {
@@ -138,7 +138,7 @@ impl Layers {
     /// Whether a name can change a verdict here, so that the run needs the resolver, and the proxy if it has one.
     pub fn need_egress(&self, settings: &Settings) -> bool {
         let own = self.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
-        let mut allows = own.filter(|rule| rule.verb == Verb::Allow && !rule.patterns.is_empty());
+        let mut allows = own.filter(|rule| rule.may_allow() && !rule.patterns.is_empty());
         allows.any(|rule| matches!(rule.kind, Kind::Name | Kind::Address))
             && (settings.proxy.is_some() || self.rules().any(|rule| rule.options.host.is_some()))
     }

@@ -15,6 +15,19 @@ impl Layers {
     pub fn rule(&self, id: RuleId) -> Option<&Rule> {
         self.0.get(id.layer as usize)?.rules.get(id.index as usize)
     }
+
+    /// The `ask` rules that can hold.
+    pub fn asks(&self) -> impl Iterator<Item = &Rule> {
+        self.rules().filter(|rule| rule.options.ask && !rule.patterns.is_empty())
+    }
+
+    /// The layers with each `ask` rule an allow: the most that a run can come to do.
+    pub fn approved(&self) -> Self {
+        let mut approved = self.clone();
+        let rules = approved.0.iter_mut().flat_map(|layer| &mut layer.rules);
+        rules.filter(|rule| rule.options.ask).for_each(|rule| rule.verb = Verb::Allow);
+        approved
+    }
 }
 
 /// Rules in order: the first that holds decides, and with none the verdict is UNKNOWN.
@@ -71,6 +84,11 @@ impl Rule {
     pub fn new(verb: Verb, kind: Kind, patterns: Vec<Pattern>, origin: Origin) -> Self {
         let (flags, options) = (FlagTest::default(), Options::default());
         Self { verb, kind, patterns, flags, argv: Vec::new(), origin, options }
+    }
+
+    /// Whether it is an `allow` or an `ask`.
+    pub fn may_allow(&self) -> bool {
+        self.verb == Verb::Allow || self.options.ask
     }
 }
 

@@ -6,7 +6,7 @@ use super::pattern::{Subject, glob};
 use super::traffic::Server;
 use super::{clause, host};
 use crate::error::Fault;
-use crate::{CredentialUse, HostName, Kind, Rule, SubAgent, Verb};
+use crate::{CredentialUse, HostName, Kind, Rule, SubAgent};
 
 const MAX_ARGV_PATTERNS: usize = 16;
 const MAX_NAMES: u32 = 100_000;
@@ -70,7 +70,7 @@ impl Key {
 
     /// The rules on which it belongs, if this is not one of them.
     fn misplaced_on(self, rule: &Rule) -> Option<&'static str> {
-        let allows = rule.verb == Verb::Allow;
+        let allows = rule.may_allow();
         let (fits, place) = match self {
             Self::Because | Self::For => return None,
             Self::Argv => (rule.kind == Kind::Exec, "an exec rule"),
@@ -102,6 +102,8 @@ impl Given {
             if let Some(test) = clause::parse(&word)? {
                 if rule.kind != Kind::Path {
                     return Err(misplaced("a path rule"));
+                } else if test.lookup && rule.options.ask {
+                    return Err(word.fault("nobody is asked about a lookup").fix("allow it, or deny it"));
                 }
                 let contradiction =
                     || word.fault("this clause contradicts an earlier one").fix("write two rules");

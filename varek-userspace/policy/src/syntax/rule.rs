@@ -23,7 +23,17 @@ pub(super) fn parse(
     origin: Origin,
     declared: &mut Declared,
 ) -> Result<Rule, Fault> {
-    let mut rule = Rule::new(verb, words.choose("kind of rule", KINDS)?, Vec::new(), origin);
+    complete(Rule::new(verb, words.choose("kind of rule", KINDS)?, Vec::new(), origin), words, declared)
+}
+
+/// An `ask` rule covers what a deny would, and takes the options of an allow.
+pub(super) fn parse_ask(words: &mut Words, origin: Origin, declared: &mut Declared) -> Result<Rule, Fault> {
+    let mut rule = Rule::new(Verb::Deny, words.choose("kind of rule", KINDS)?, Vec::new(), origin);
+    rule.options.ask = true;
+    complete(rule, words, declared)
+}
+
+fn complete(mut rule: Rule, words: &mut Words, declared: &mut Declared) -> Result<Rule, Fault> {
     if matches!(rule.kind, Kind::Request | Kind::Mcp) {
         let server = traffic::parse(&mut rule, words)?;
         let given = Given::read(&mut rule, words)?;
@@ -36,20 +46,13 @@ pub(super) fn parse(
     let constant = read_constant(&mut rule, words)?;
     let given = Given::read(&mut rule, words)?;
     given.declare_subagent(&mut rule, declared)?;
-    if let (Verb::Allow, Some(HostName::Wildcard { suffix, .. })) = (verb, &rule.options.host) {
+    if let (true, Some(HostName::Wildcard { suffix, .. })) = (rule.may_allow(), &rule.options.host) {
         tenants::check(suffix).map_err(|reason| constant.fault(reason).fix("name the hosts one by one"))?;
     }
-    if verb == Verb::Allow && is_wildcard(&rule) && !given.acknowledges() {
+    if rule.may_allow() && is_wildcard(&rule) && !given.acknowledges() {
         let fault = constant.fault("a wildcard lets the agent send data out in the names that it looks up");
         return Err(fault.fix(format!("name the hosts one by one, or add `{ACKNOWLEDGE}`")));
     }
-    Ok(rule)
-}
-
-/// An `ask` rule is a deny that an answer can lift.
-pub(super) fn parse_ask(words: &mut Words, origin: Origin, declared: &mut Declared) -> Result<Rule, Fault> {
-    let mut rule = parse(Verb::Deny, words, origin, declared)?;
-    rule.options.ask = true;
     Ok(rule)
 }
 

@@ -70,7 +70,6 @@ fn a_fault_names_its_line_and_cause() {
         credential b from aws-sm:name | secret's place
         credential b from file:/b opaque | audience
         credential b from file:/b audience=http://a.com/ | https
-        trust mcp-resource https://a.com/ | not supported
         trust issuer https://a.com audience b | not supported
         mcp server b exec /usr/bin/python3.11 | interpreter
         mcp server b exec bin/b | absolute path
@@ -179,7 +178,10 @@ fn only_a_run_with_names_gets_the_resolver() {
             .needs_egress()
     );
     assert!(!assemble(&host.request()).unwrap().needs_egress());
-    refused(&host.with_policy("network shared\nallow host a.com"), "need `network private`");
+    assert!(assemble(&host.with_policy("network shared\nallow host a.com")).unwrap().needs_egress());
+    for rules in ["proxy on\nallow host a.com", "allow host *.a.com acknowledge=dns-channel"] {
+        refused(&host.with_policy(&format!("network shared\n{rules}")), "need `network private`");
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use super::arguments;
 use super::examples::{Example, address, examples, requests};
 use crate::index::rules;
 use crate::words::FlagClasses;
-use crate::{Solver, TooBig};
+use crate::{Ruling, Solver, TooBig};
 
 /// Something that the new layers allow and the old ones do not.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -108,8 +108,8 @@ impl Pair {
     fn map(&self) -> Found {
         let paths =
             examples(&self.both, &[Kind::Path, Kind::Exec])?.0.into_iter().map(|example| example.text);
-        let mut denied =
-            paths.filter(|path| self.old.decide(&Question::Map { path }).verdict == Verdict::Unsatisfied);
+        let is_stopped = |ruling: Ruling| ruling.verdict == Verdict::Unsatisfied || ruling.asks();
+        let mut denied = paths.filter(|path| is_stopped(self.old.decide(&Question::Map { path })));
         Ok(denied.find(|path| self.widens(&Question::Map { path })).map(|path| Widening::Map { path }))
     }
 

@@ -93,6 +93,7 @@ fn in_layer(layers: &Layers, layer: &Layer, question: Question) -> Verdict {
     };
     match rule.map(|rule| rule.verb) {
         Some(Verb::Allow) => Verdict::Satisfied,
+        Some(Verb::Deny) if rule.is_some_and(|rule| rule.options.ask) => Verdict::Unknown,
         Some(Verb::Deny) => Verdict::Unsatisfied,
         None => Verdict::Unknown,
     }

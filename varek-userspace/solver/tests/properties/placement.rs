@@ -73,3 +73,33 @@ fn an_open_left_to_the_hooks_gets_the_verdict_of_its_real_flags() {
         }
     });
 }
+
+#[test]
+fn an_ask_on_writes_leaves_every_read_in_the_kernel() {
+    let asked = placed("ask path /w/out/ write\nallow path /w/", &shared()).placement;
+    assert!(asked.changes && !asked.lookups && !asked.launches && !asked.connects);
+    assert!(naive::words().all(|word| routes(&asked, word) == (word & WRITING != 0)));
+    let launches = placed("ask exec /git argv push\nallow exec /git", &shared()).placement;
+    assert_eq!(launches, Placement { launches: true, ..Placement::default() });
+}
+
+#[test]
+fn a_call_asks_just_when_an_approval_would_allow_it_and_is_then_routed() {
+    let mut asked = 0;
+    for_seeds(300, |rng| {
+        let layers = random::layers(rng);
+        let placement = place(&layers, &shared(), Some(&compile(&layers).unwrap())).placement;
+        let (approved, solver) = (layers.approved(), varek_solver::Solver::new(layers.clone().into()));
+        for _ in 0..10 {
+            let path = random::path(rng, &layers);
+            for flags in naive::words() {
+                let question = Question::Open { path: &path, flags };
+                let asks = solver.decide(&question).asks();
+                assert_eq!(asks, naive::allows(&approved, question) && !naive::allows(&layers, question));
+                assert!(!asks || routes(&placement, flags), "{flags:#x} {layers:?}");
+                asked += usize::from(asks);
+            }
+        }
+    });
+    assert!(asked > 100, "only {asked} calls asked");
+}

@@ -74,6 +74,7 @@ pub fn rule(rng: &mut Rng) -> Rule {
         let patterns = [vec![Token::Literal(b"a".to_vec())], vec![Token::Literal(b"b".to_vec()), Token::Any]];
         rule.argv = (0..rng.u8(1..3)).map(|_| Pattern(pick(rng, &patterns))).collect();
     }
+    rule.options.ask = rule.verb == Verb::Deny && !rule.flags.lookup && rng.u8(..6) == 0;
     rule
 }
 

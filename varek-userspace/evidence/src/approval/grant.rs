@@ -1,0 +1,214 @@
+//! A signed answer to an `ask`, given ahead of time, and the checks that the warden makes and the audit repeats.
+
+use std::io::{self, Read};
+
+use ring::digest::{Context, SHA256};
+use serde::{Deserialize, Serialize};
+use varek_policy::{Layers, Role};
+
+use super::{Asked, Effect};
+use crate::redact::redact_str;
+use crate::{PublicKey, SigningKey, sha256_hex, to_json};
+
+pub const GRANT_FORMAT: u32 = 1;
+/// The version of a file that does not exist.
+pub const ABSENT: &str = "absent";
+/// Keeps a grant's signature apart from all else that the key signs.
+const DOMAIN: &str = "VAREK-GRANT-1";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    pub terms: Terms,
+    /// Ed25519 over the domain and the terms as compact JSON, in hex.
+    pub signature: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Terms {
+    pub varek_grant: u32,
+    pub id: String,
+    /// One of a run's [`Principals`].
+    pub principal: String,
+    /// The sub-agent that may use it. Without one, only the agent itself may.
+    pub subagent: Option<String>,
+    pub effect: Effect,
+    /// The resolved object. A path that ends in `/` covers what lies beneath it.
+    pub resource: String,
+    /// A launch's exact arguments.
+    pub arguments: Option<Vec<String>>,
+    /// The SHA-256 of the file, or [`ABSENT`].
+    pub version: Option<String>,
+    /// A [`policy_digest`].
+    pub policy: String,
+    /// Unix time, in seconds.
+    pub not_before: u64,
+    pub expires: u64,
+    pub epoch: u64,
+    pub uses: u64,
+    pub issued_by_uid: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Check {
+    Signature,
+    Principal,
+    Effect,
+    Resource,
+    Version,
+    Policy,
+    NotBefore,
+    Expiry,
+    Epoch,
+    Revocation,
+    Uses,
+}
+
+impl Check {
+    pub const ALL: [Self; 11] = {
+        use Check::*;
+        [Signature, Principal, Effect, Resource, Version, Policy, NotBefore, Expiry, Epoch, Revocation, Uses]
+    };
+}
+
+/// Everything against which a grant is checked.
+#[derive(Clone, Copy)]
+pub struct Facts<'a> {
+    pub key: Option<&'a PublicKey>,
+    pub principals: &'a Principals,
+    /// The sub-agents between the agent and the caller, as `subagent:NAME#N`.
+    pub subagents: &'a [String],
+    pub calls: &'a [Asked],
+    pub version: Option<&'a str>,
+    pub policy: &'a str,
+    pub now_ns: u64,
+    pub epoch: u64,
+    pub is_revoked: bool,
+    /// The uses before this one.
+    pub spent: u64,
+}
+
+impl Terms {
+    pub fn sign(self, key: &SigningKey) -> Grant {
+        Grant { signature: hex::encode(key.sign(&self.message())), terms: self }
+    }
+
+    /// A grant goes whole into the records of its uses, so it must hold no secret.
+    pub fn holds_secret(&self) -> bool {
+        let arguments = Vec::from_iter(self.arguments.iter().flatten().map(|text| text.as_bytes().to_vec()));
+        let object = crate::redact_object(self.action(), self.resource.as_bytes());
+        *object != *self.resource.as_bytes()
+            || redact_str(&self.principal) != self.principal
+            || crate::redact_argv(&arguments).ne(arguments.iter().map(Vec::as_slice))
+    }
+
+    fn action(&self) -> varek_common::Action {
+        if self.effect == Effect::Request {
+            varek_common::Action::Request
+        } else {
+            varek_common::Action::Open
+        }
+    }
+
+    fn message(&self) -> Vec<u8> {
+        [DOMAIN, &to_json(self)].concat().into()
+    }
+
+    fn names(&self, call: &Asked) -> bool {
+        let resource = self.resource.as_bytes();
+        let is_folder = resource.starts_with(b"/") && resource.ends_with(b"/");
+        let same_arguments = |wanted: &Vec<String>| wanted.iter().map(String::as_bytes).eq(&call.arguments);
+        call.spellings()
+            .any(|object| if is_folder { object.starts_with(resource) } else { object == resource })
+            && self.arguments.as_ref().is_none_or(same_arguments)
+    }
+
+    /// A grant is not passed on: one for a sub-agent serves neither its launcher nor what it launches in turn.
+    fn is_held_by(&self, facts: &Facts) -> bool {
+        let name = |link: &str| Some(link.strip_prefix("subagent:")?.rsplit_once('#')?.0.to_owned());
+        facts.principals.0.contains(&self.principal)
+            && facts.subagents.last().map(|link| name(link)) == self.subagent.clone().map(Some)
+    }
+}
+
+impl Grant {
+    pub fn passes(&self, check: Check, facts: &Facts) -> bool {
+        let (terms, now) = (&self.terms, facts.now_ns / 1_000_000_000);
+        let every = |holds: &dyn Fn(&Asked) -> bool| !facts.calls.is_empty() && facts.calls.iter().all(holds);
+        match check {
+            Check::Signature => {
+                let signature = hex::decode(&self.signature).unwrap_or_default();
+                terms.varek_grant == GRANT_FORMAT
+                    && facts.key.is_some_and(|key| key.verifies(&terms.message(), &signature))
+            }
+            Check::Principal => terms.is_held_by(facts),
+            Check::Effect => every(&|call| terms.effect.includes(call.effect)),
+            Check::Resource => every(&|call| terms.names(call)),
+            Check::Version => terms.version.is_none() || terms.version.as_deref() == facts.version,
+            Check::Policy => terms.policy == facts.policy,
+            Check::NotBefore => terms.not_before <= now,
+            Check::Expiry => now < terms.expires,
+            Check::Epoch => terms.epoch == facts.epoch,
+            Check::Revocation => !facts.is_revoked,
+            Check::Uses => facts.spent < terms.uses,
+        }
+    }
+
+    pub fn failed_checks(&self, facts: &Facts) -> Vec<Check> {
+        Check::ALL.into_iter().filter(|&check| !self.passes(check, facts)).collect()
+    }
+}
+
+/// The names by which a grant can be made out to a run.
+#[derive(Clone, Debug, Default)]
+pub struct Principals(Vec<String>);
+
+impl Principals {
+    /// `user` is a verified token's issuer and subject.
+    pub fn new(run: &str, operator_uid: u32, user: Option<(&str, &str)>, spiffe_id: Option<&str>) -> Self {
+        let verified =
+            [user.map(|(issuer, subject)| format!("user:{issuer}#{subject}")), spiffe_id.map(Into::into)];
+        let own = [format!("run:{run}"), format!("uid:{operator_uid}")];
+        Self(own.into_iter().chain(verified.into_iter().flatten()).collect())
+    }
+
+    /// Whether some run could have this name.
+    pub fn is_well_formed(name: &str) -> bool {
+        match name.split_once(':') {
+            Some(("run", id)) => {
+                id.len() == 32 && id.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'))
+            }
+            Some(("uid", number)) => number.parse::<u32>().is_ok_and(|uid| uid.to_string() == number),
+            Some(("user", rest)) => {
+                rest.starts_with("https://") && rest.split_once('#').is_some_and(|it| !it.1.is_empty())
+            }
+            Some(("spiffe", rest)) => rest.len() > 2 && rest.starts_with("//"),
+            _ => false,
+        }
+    }
+}
+
+/// The SHA-256 of all that is left to read, in hex.
+pub fn file_version(mut file: impl Read) -> io::Result<String> {
+    let (mut digest, mut block) = (Context::new(&SHA256), vec![0; 1 << 16]);
+    loop {
+        match file.read(&mut block) {
+            Ok(0) => return Ok(hex::encode(digest.finish())),
+            Ok(length) => digest.update(&block[..length]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+/// Binds a grant to a policy: its file's digest, and every rule that someone wrote for the run, in an included file,
+/// a profile or a `--rule` too. The workspace and the built-in profiles play no part.
+pub fn policy_digest(file_sha256: &str, layers: &Layers) -> String {
+    let own = layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
+    let written = own.map(|rule| &rule.origin).filter(|origin| origin.line > 0 && !origin.is_built_in());
+    // A stream holds them redacted.
+    let lines = [file_sha256.into()].into_iter().chain(written.map(|origin| redact_str(&origin.text)));
+    sha256_hex(Vec::from_iter(lines).join("\n").as_bytes())
+}

@@ -1,0 +1,121 @@
+//! Calls that an `ask` rule stops. One that must wait gives up its locks and descriptors, and is decided afresh
+//! when its answer comes; the answer holds only if the call still resolves to what was shown.
+
+use std::ffi::CStr;
+use std::fs::File;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::Result;
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use varek_authority::{Office, Query, Settled};
+use varek_evidence::approval::{ABSENT, Asked, file_version};
+use varek_policy::{Question, Verdict};
+use varek_sys::mediate::files::Status;
+
+use crate::judge::{Claim, Permit};
+use crate::request::{Reply, Request};
+use crate::resolve::holding;
+use crate::signals::{RESTART_IF_ASKED, Waking};
+use crate::view::open_without_links;
+
+/// Where the file of a claim is, for a grant that names its version.
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    Held(BorrowedFd<'a>),
+    Named((BorrowedFd<'a>, &'a CStr)),
+}
+
+impl<'a> Request<'a> {
+    /// Whether an answer could allow this, which is refused without one.
+    pub fn asks(&self, question: &Question) -> bool {
+        self.policy.solver.approved().is_some() && self.policy.solver.decide(question).asks()
+    }
+
+    /// [`Self::permit`] under a policy that has `ask` rules.
+    pub fn permit_or_ask<T>(&'a self, claims: &'a [Claim<'a>], objects: T) -> Result<Permit<'a, T>> {
+        let (solver, checker) = (&*self.policy.solver, &*self.policy.checker);
+        let approved = solver.approved().unwrap_or(solver);
+        let conditions = Vec::from_iter(claims.iter().copied().filter(|claim| claim.is_condition));
+        let stopped = claims.iter().filter(|claim| !claim.is_condition).find_map(|claim| {
+            let ruling = solver.decide(&claim.question);
+            ruling.asks().then(|| self.refusal(claim, ruling.verdict, ruling.rule))
+        });
+        let (Some(refusal), Some(office)) = (stopped, &self.run.office) else {
+            let permit = self.try_permit(claims, objects).map_err(|it| self.refuse_with(&it))?;
+            // A new name must not bring an object within reach of an approval either.
+            if !conditions.is_empty() && solver.asks_about_paths() {
+                self.certify((approved, checker.approved()), &conditions, ())
+                    .map_err(|it| self.refuse_with(&it))?;
+            }
+            return Ok(permit);
+        };
+        // Nobody is asked about a call that would fail anyway.
+        let permit = self
+            .certify((approved, checker.approved()), claims, objects)
+            .map_err(|it| self.refuse_with(&it))?;
+        // No answer lifts a condition.
+        if !conditions.is_empty() {
+            self.try_permit(&conditions, ()).map_err(|it| self.refuse_with(&it))?;
+        }
+
+        let (mut places, mut calls) = (Vec::new(), Vec::new());
+        for (place, (claim, certificate)) in claims.iter().zip(permit.certificates()).enumerate() {
+            if checker.verdict(&claim.question) != Verdict::Satisfied && !claim.is_condition {
+                let asked = Asked::new((claim.action, claim.resolved), &claim.question, certificate, checker);
+                calls.push(asked.ok_or_else(|| self.refuse_with(&refusal))?);
+                places.push(place);
+            }
+        }
+        let Some(first) = places.first().map(|&place| &claims[place]) else {
+            return Err(self.refuse_with(&refusal));
+        };
+        self.ensure_waiting()?;
+        let query = Query { subject: self.actor.subject, subagents: self.actor.obo.to_vec(), calls };
+        match office.settle(self.call.tid, &query, || self.version_of(first)) {
+            Settled::Approved(approval) => Ok(permit.approved(approval, places)),
+            Settled::Refused(reason) => Err(self.refuse_with(&refusal.because(reason))),
+            Settled::Waiting(ask) => {
+                self.awaits.set(Some(ask));
+                Err(Errno::EAGAIN)
+            }
+        }
+    }
+
+    /// `None` if the call is to be decided afresh.
+    pub fn await_answer(&self, office: &Office, ask: u64) -> Option<Reply> {
+        let interruption = || {
+            if self.run.pool.is_stopping() || self.ensure_waiting().is_err() {
+                return Some(Reply::Value(-(Errno::ESRCH as i64)));
+            }
+            // The handler runs, or the signal kills. The tracer then has the call made again, and it keeps its place.
+            (self.caller.waking() == Some(Waking::Surely)).then_some(Reply::Value(RESTART_IF_ASKED))
+        };
+        let mut reply = None;
+        self.run.pool.expect_to_block();
+        office.wait(ask, || {
+            reply = interruption();
+            reply.is_none() && self.run.recorder.is_open()
+        });
+        reply
+    }
+
+    /// `None` for a file that the run could change between this and its use.
+    fn version_of(&self, claim: &Claim) -> Option<String> {
+        match claim.content.filter(|_| !self.policy.solver.may_write(claim.resolved))? {
+            Content::Held(file) => self.sha256(file),
+            Content::Named((folder, name)) => {
+                match open_without_links(folder, name.to_bytes(), holding(false)) {
+                    Err(Errno::ENOENT) => Some(ABSENT.into()),
+                    opened => self.sha256(opened.ok()?.as_fd()),
+                }
+            }
+        }
+    }
+
+    /// Of a regular file that the agent's ids can read.
+    pub fn sha256(&self, file: BorrowedFd) -> Option<String> {
+        Status::of(file).ok().filter(|status| status.is(libc::S_IFREG))?;
+        file_version(File::from(self.run.view.reopen(file, OFlag::O_RDONLY).ok()?)).ok()
+    }
+}

@@ -1,0 +1,141 @@
+//! A run's office for approvals, and the way to it from `varek pending`, `approve` and `deny`.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use varek_authority::{Office, Reply, Setup, Store, Waiting, Witness};
+use varek_evidence::approval::Principals;
+use varek_evidence::{PublicKey, to_json};
+use varek_policy::Places;
+
+use crate::control::Answer;
+use crate::request::operator;
+use crate::scribe::Scribe;
+use crate::{Error, LiveRun, Order, Request};
+
+/// Enough of a run's id to tell it from the others on a host.
+const RUN_DIGITS: usize = 12;
+/// Escaped once more, this still fits a message. Calls past it are listed once older ones have been answered.
+const MAX_LISTING: usize = 400 << 10;
+
+/// How a run treats the calls that an `ask` rule stops. By default only grants answer them.
+#[derive(Clone, Copy, Default)]
+pub struct Asking {
+    /// How long one waits for a person.
+    pub patience: Duration,
+    /// Hears of each as it begins to wait.
+    pub tell: Option<fn(&Pending)>,
+}
+
+/// Names one waiting call on a host: `RUN.N`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct AskId {
+    run: String,
+    pub ask: u64,
+}
+
+#[derive(Serialize)]
+pub struct Pending {
+    pub id: AskId,
+    pub run: String,
+    #[serde(flatten)]
+    pub waiting: Waiting,
+}
+
+struct Minutes {
+    scribe: Arc<Scribe>,
+    run: String,
+    tell: Option<fn(&Pending)>,
+}
+
+pub(crate) fn open_office(request: &Request, scribe: &Arc<Scribe>) -> Result<Arc<Office>, Error> {
+    let (run, rules) = {
+        let desk = scribe.desk();
+        (desk.stream.run_id().to_owned(), desk.rules.clone())
+    };
+    let (principal, Asking { patience, tell }) = (&request.principal, request.asking);
+    let key = request.evidence.key.clone();
+    let office = Office::new(Setup {
+        store: Store::within(&request.sources.places.state_dir),
+        key: Box::new(move || PublicKey::of_host(key.as_ref()?)),
+        principals: Principals::new(&run, operator().uid, principal.user(), principal.spiffe_id()),
+        patience,
+        witness: Arc::new(Minutes { scribe: scribe.clone(), run, tell }),
+    });
+    office.adopt(&rules.recorded).map_err(Error::during("start a thread"))?;
+    Ok(Arc::new(office))
+}
+
+pub(crate) fn listing(office: &Office) -> Vec<String> {
+    let mut size = 0;
+    let fits = |line: &String| {
+        size += line.len();
+        size <= MAX_LISTING || size == line.len()
+    };
+    office.waiting().iter().map(to_json).take_while(fits).collect()
+}
+
+impl Witness for Minutes {
+    fn event(&self, name: &str, fields: serde_json::Value) {
+        self.scribe.write(|desk| desk.stream.event(name, fields));
+    }
+
+    fn waits(&self, waiting: &Waiting) {
+        self.tell.inspect(|tell| tell(&Pending::new(&self.run, waiting.clone())));
+    }
+}
+
+impl Pending {
+    fn new(run: &str, waiting: Waiting) -> Self {
+        let id = AskId { run: run.chars().take(RUN_DIGITS).collect(), ask: waiting.ask };
+        Self { id, run: run.into(), waiting }
+    }
+
+    /// Of every live run that the caller can reach, the soonest to run out first. A run that has just ended, or
+    /// whose VAREK knows no `ask`, has none.
+    pub fn all(places: &Places) -> Vec<Self> {
+        let (runs, mut all) = (LiveRun::all(places), Vec::new());
+        for (run, lines) in runs.iter().zip(LiveRun::give_each(&runs, &Order::Pending)) {
+            let waiting = lines.into_iter().flatten().flat_map(|line| serde_json::from_str(&line));
+            all.extend(waiting.map(|waiting| Self::new(&run.id, waiting)));
+        }
+        all.sort_by_key(|pending| pending.waiting.until_ns);
+        all
+    }
+}
+
+impl AskId {
+    /// Returns once the answer is in the run's stream.
+    pub fn answer(&self, places: &Places, reply: Reply) -> Answer {
+        LiveRun::find(places, &self.run).map_err(|error| error.to_string())?.give(&Order::Answer(reply))
+    }
+}
+
+impl FromStr for AskId {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let parts = text.split_once('.').and_then(|(run, ask)| Some((run, ask.parse().ok()?)));
+        // A shorter start could come to mean another run.
+        let is_run =
+            |run: &str| run.len() >= RUN_DIGITS && run.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let (run, ask) =
+            parts.filter(|(run, _)| is_run(run)).ok_or("give an id as `varek pending` prints it")?;
+        Ok(Self { run: run.to_ascii_lowercase(), ask })
+    }
+}
+
+impl fmt::Display for AskId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}.{}", self.run, self.ask)
+    }
+}
+
+impl Serialize for AskId {
+    fn serialize<S: serde::Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(self)
+    }
+}
