@@ -4,6 +4,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 
 use nix::errno::Errno;
 
+use super::thread::without_interrupts;
+
 const SET_FLAGS: libc::Ioctl = nix::request_code_write!(b'!', 4, size_of::<u64>());
 const SYNC_WAKE_UP: libc::c_ulong = 1;
 
@@ -57,7 +59,8 @@ impl Listener {
 
     /// Ends the call by returning a copy of `file`. After a failure the call still waits.
     pub fn answer_with_file(&self, id: u64, file: BorrowedFd, close_on_exec: bool) -> nix::Result<()> {
-        self.add_file(id, file, libc::SECCOMP_ADDFD_FLAG_SEND as u32, 0, close_on_exec)
+        // Many kernels count the call as answered even if a signal then takes the file back: it would return 0.
+        without_interrupts(|| self.add_file(id, file, libc::SECCOMP_ADDFD_FLAG_SEND as u32, 0, close_on_exec))
     }
 
     /// Puts a copy of `file` in the place of the caller's descriptor `at`.

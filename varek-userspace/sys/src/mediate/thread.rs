@@ -1,7 +1,7 @@
 //! State that belongs to one thread. The C library's wrappers would change every thread's credentials.
 
 use nix::errno::Errno;
-use nix::sys::signal::SigSet;
+use nix::sys::signal::{SigSet, SigmaskHow};
 
 pub const CAP_KILL: u32 = 1 << 5;
 pub const CAP_SYS_CHROOT: u32 = 1 << 18;
@@ -50,6 +50,14 @@ pub fn accept_only_interrupts() -> nix::Result<()> {
         libc::sigdelset(&mut blocked, interrupt_signal());
         SigSet::from_sigset_t_unchecked(blocked).thread_set_mask()
     }
+}
+
+/// Holds signals back until `step` is done.
+pub(super) fn without_interrupts<T>(step: impl FnOnce() -> nix::Result<T>) -> nix::Result<T> {
+    let before = SigSet::all().thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let result = step();
+    before.thread_set_mask()?;
+    result
 }
 
 /// Makes the call in which a thread of this process waits fail with `EINTR`. Does nothing if it is not waiting.
