@@ -59,8 +59,10 @@ pub fn main(args: &Args) -> Result<u8> {
         deb: release.deb(&dynamic, &licences, &out)?,
         rpm: release.rpm(&dynamic, &licences, &out)?,
     };
+    let bare = out.join("varek");
+    fs::copy(fixed, &bare)?;
     let mut sums = String::new();
-    for file in [&built.archive, &built.deb, &built.rpm] {
+    for file in [&bare, &built.archive, &built.deb, &built.rpm] {
         let name = file.file_name().context("a package has no name")?;
         sums += &format!("{}  {}\n", tools::sha256(file)?, name.display());
         println!("{}", file.display());

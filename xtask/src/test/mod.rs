@@ -17,6 +17,12 @@ use self::suites::{BEHAVIOUR, Executable, VM_ONLY};
 use crate::vm::{self, Choice, Job, Machine, Series, System};
 use crate::{cache, ebpf, tools, workspace};
 
+/// Where in the cache `.ci/run` leaves what some tests need, and the variable that tells them.
+const INSTALLED_BY_CI: [(&str, &str); 3] = [
+    ("VAREK_TEST_PYTHON", "python/bin/python"),
+    ("VAREK_TEST_KUBERNETES", "conda/bin"),
+    ("VAREK_TEST_NRI_CONTAINERD", "containerd/usr/bin"),
+];
 const NOBODY: u32 = 65534;
 const EMULATION_SLOWDOWN: &str = "20";
 const FULL_TIMEOUT_S: u64 = 4 * 3600;
@@ -143,12 +149,11 @@ impl Args {
         cargo
             .args(["test", "--workspace", "--no-fail-fast", "--", &self.filter])
             .envs(self.env(varek, "notify"));
-        // Where `.ci/run` leaves the Python packages.
-        let python = cache::root().map(|cache| cache.join("python/bin/python"));
-        if let (None, Ok(python)) = (env::var_os("VAREK_TEST_PYTHON"), python)
-            && python.exists()
-        {
-            cargo.env("VAREK_TEST_PYTHON", python);
+        for (name, place) in INSTALLED_BY_CI {
+            let path = cache::root().ok().map(|cache| cache.join(place));
+            cargo.envs(
+                path.filter(|path| path.exists() && env::var_os(name).is_none()).map(|path| (name, path)),
+            );
         }
         Stage::new("host").run(cargo)
     }
