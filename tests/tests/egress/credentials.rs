@@ -100,11 +100,39 @@ fn a_credential_comes_from_the_vault_that_secrets_conf_names() {
 }
 
 #[test]
+fn a_credential_comes_from_secrets_manager_for_a_request_that_is_rightly_signed() {
+    const ARN: &str = "arn:aws:secretsmanager:eu-west-1:123456789012:secret:api-AbCdEf";
+    on_the_host(|site| {
+        let world = World::new(site);
+        site.write("$SITE/world/aws.json", serde_json::json!({ ARN: SECRET }).to_string());
+        site.write("$SITE/world/secrets.conf", "aws_endpoint = https://other.example.com\naws_ca = ca.crt");
+        let run = |key: &str, arn: &str| {
+            let script =
+                r#"env; get -H "Authorization: Bearer ${VAREK_CRED_API}" https://allowed.example.com/hello"#;
+            let keys = ["env", "AWS_ACCESS_KEY_ID=AKIATEST", &format!("AWS_SECRET_ACCESS_KEY={key}")];
+            let run = world.run(&rules(site, &format!("aws-sm:{arn}"))).under(&keys);
+            run.options(&["--secrets-conf", "$SITE/world/secrets.conf"]).shell(&format!("{CURL}{script}"))
+        };
+        run("another-key", ARN).exited(125).said("InvalidSignatureException");
+        run("aws-secret-key", &format!("{ARN}x")).exited(125).said("ResourceNotFoundException");
+        world.never_saw(&[SECRET]);
+        let run = world.audited(run("aws-secret-key", ARN)).said("greetings");
+        assert!(world.log("web.log").contains(&format!("Bearer {SECRET}")));
+        let seen = site.read(run.log()) + &run.stdout;
+        assert!(!seen.contains(SECRET) && !seen.contains("aws-secret-key"));
+    });
+}
+
+#[test]
 fn a_trust_bundle_that_the_agent_could_write_refuses_the_start() {
     on_the_host(|site| {
         let world = World::new(site);
         let run = |clause| world.run(&format!("{}\nallow path $SITE/world/ {clause}", INSPECT)).shell("true");
         run("").exited(125).said("could write").said("ca.crt");
         run("readonly").exited(0);
+
+        std::os::unix::fs::symlink(site.path("$SITE/world/ca.crt"), site.path("link.crt")).unwrap();
+        let run = site.run(&World::policy(INSPECT)).options(&["--trust-bundle", "$WORK/link.crt"]);
+        run.shell("true").exited(125).said("could write").said("link.crt");
     });
 }

@@ -14,15 +14,18 @@ use super::{CURL, INSPECT, NAMES, on_the_host};
 const ERRORS: &str = "$SITE/errors";
 
 /// A run whose script can stop at `pause` until the test lets it go on.
-struct Live<'a> {
+pub struct Live<'a> {
     world: &'a World<'a>,
-    launch: Launch<'a>,
+    pub launch: Launch<'a>,
     warden: Child,
 }
 
 impl<'a> Live<'a> {
-    fn start(world: &'a World<'a>, rules: &str, script: &str) -> Self {
-        let launch = world.run(rules);
+    pub fn start(world: &'a World<'a>, rules: &str, script: &str) -> Self {
+        Self::launch(world, world.run(rules), script)
+    }
+
+    pub fn launch(world: &'a World<'a>, launch: Launch<'a>, script: &str) -> Self {
         let script = format!("{CURL}pause() {{ : >paused; read -r _ || true; }}\n{script}");
         let _ = fs::remove_file(world.site.path("paused"));
         let mut command = launch.command(&["sh", "-ec", &script]);
@@ -36,13 +39,7 @@ impl<'a> Live<'a> {
         live
     }
 
-    fn id(&self) -> String {
-        let text = fs::read_to_string(&self.launch.log).unwrap();
-        let start: serde_json::Value = serde_json::from_str(text.lines().next().unwrap()).unwrap();
-        start["run"].as_str().unwrap().to_owned()
-    }
-
-    fn egress(&self) -> Option<Pid> {
+    pub fn egress(&self) -> Option<Pid> {
         let warden = self.warden.id();
         let children = fs::read_to_string(format!("/proc/{warden}/task/{warden}/children")).unwrap();
         let is_egress =
@@ -50,14 +47,18 @@ impl<'a> Live<'a> {
         children.split_whitespace().find(is_egress).map(|pid| Pid::from_raw(pid.parse().unwrap()))
     }
 
-    fn reload(&self, rules: &str) -> Finished {
+    pub fn reload(&self, rules: &str) -> Finished {
         let site = self.world.site;
         let text = format!("{}\n{WORKSPACE_RULES}{SYSTEM_RULES}", World::policy(rules));
         site.write("$SITE/policies/next", site.expand(&text));
-        site.varek(&["policy", "reload", &self.id(), "$SITE/policies/next"])
+        site.varek(&["policy", "reload", &self.launch.id(), "$SITE/policies/next"])
     }
 
-    fn finish(mut self) -> Stream {
+    pub fn await_record(&self, text: &str) {
+        wait_until(text, || fs::read_to_string(&self.launch.log).unwrap().contains(text));
+    }
+
+    pub fn finish(mut self) -> Stream {
         assert!(self.warden.wait().unwrap().success(), "{}", self.world.site.read(ERRORS));
         self.world.site.varek(&["audit", self.launch.log.to_str().unwrap()]).exited(0);
         Stream::read(&self.launch.log)
@@ -73,8 +74,8 @@ fn revoking_closes_proxied_connections() {
                         pause; ! wait $!"#;
         let live = Live::start(&world, &rules(site, "file:$SITE/outside/token"), script);
         wait_until("the request has arrived", || world.log("web.log").contains(SECRET));
-        site.varek(&["revoke", &live.id()]).exited(0);
-        site.varek(&["revoke", &live.id()]).exited(0);
+        site.varek(&["revoke", &live.launch.id()]).exited(0);
+        site.varek(&["revoke", &live.launch.id()]).exited(0);
         assert_eq!(live.finish().event("revocation_proxy").0["connections"], 1);
     });
 }
@@ -117,9 +118,7 @@ fn without_the_egress_process_only_numeric_rules_reach_out() {
                       refused http://192.0.2.10/hello; get http://192.0.2.11/hello";
         let live = Live::start(&world, rules, script);
         kill(live.egress().unwrap(), Signal::SIGKILL).unwrap();
-        wait_until("the loss is recorded", || {
-            fs::read_to_string(&live.launch.log).unwrap().contains("egress_lost")
-        });
+        live.await_record("egress_lost");
         live.finish();
         assert_eq!(world.log("web.log").matches("GET").count(), 3);
     });

@@ -1,9 +1,12 @@
 //! Host names, the proxy and credentials, with real clients and the tests' own servers.
 
+mod asks;
 mod clients;
 mod credentials;
+mod kernel;
 mod live;
 mod names;
+mod routes;
 pub mod world;
 
 use varek_tests::{Site, in_vm, on_each_backend, skip};

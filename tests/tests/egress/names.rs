@@ -24,7 +24,9 @@ fn a_name_allows_its_own_addresses_and_port_and_no_dns() {
         );
         let stream = world.audited(agent.finish()).stream();
         assert!(stream.find("net.connect", "192.0.2.10:80").0["candidates"].to_string().contains("allowed."));
-        assert_eq!(stream.find("net.connect", "192.0.2.53:80").text("via"), site.backend.decides_via());
+        for to in ["192.0.2.10:80", "192.0.2.10:443", "192.0.2.53:80"] {
+            assert_eq!(stream.find("net.connect", to).text("via"), site.backend.decides_via());
+        }
         assert_eq!(stream.event("resolution").text("name"), "allowed.example.com");
         world.never_saw(&["192.0.2.10:443", "192.0.2.11"]);
     });
@@ -47,7 +49,18 @@ fn a_denied_name_holds_against_a_later_block_of_addresses() {
         let world = World::new(site);
         let mut agent = world.run("deny host refused.example.com\nallow host 192.0.2.0/24").agent();
         agent.expect("connect 192.0.2.11:80 -> EACCES\nhold-connection web 192.0.2.10:80");
-        world.audited(agent.finish());
+        agent.expect(
+            "udp out\nconnect-held out 192.0.2.10:9\nsend sendto out 192.0.2.10:9 yes
+             send sendto out 192.0.2.11:9 no -> EACCES",
+        );
+        let stream = world.audited(agent.finish()).stream();
+        for (action, to) in [("net.connect", "192.0.2.11:80"), ("net.send", "192.0.2.11:9")] {
+            let refusal = stream.find(action, to);
+            assert_eq!(
+                (refusal.text("via"), refusal.text("rule")),
+                (site.backend.decides_via(), "policy_match")
+            );
+        }
         world.never_saw(&["192.0.2.11"]);
     });
 }
@@ -218,7 +231,7 @@ fn what_cannot_be_carried_is_refused_at_the_start() {
     let start = |site: &Site, rules: &str, options: &[&str]| {
         site.run(&World::policy(rules)).options(options).shell(": >started").exited(125)
     };
-    start(&site, &format!("network shared\n{NAMES}"), &[]).said("network shared");
+    start(&site, &format!("network shared\n{PROXY}"), &[]).said("network shared");
     let credential = format!("{INSPECT}credential api from file:$SITE/outside/token");
     start(&site, &credential, &["--dry-run"]).said("dry");
     start(&site, &format!("{INSPECT}credential api from file:$SITE/outside/missing"), &[]).said("missing");

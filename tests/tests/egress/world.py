@@ -3,6 +3,10 @@
 It works in its current folder, logs to `dns.log` and `web.log` there, and ends when its input does.
 """
 
+import hashlib
+import hmac
+import json
+import select
 import socket
 import ssl
 import struct
@@ -14,6 +18,8 @@ from pathlib import Path
 from typing import Any
 
 ADDRESSES = ["192.0.2.10", "192.0.2.11", "192.0.2.53"]
+ADDRESSES_V6 = ["2001:db8::10", "2001:db8::11"]
+UPSTREAM_PORT = 3128
 
 
 def log(file: str, line: str) -> None:
@@ -21,18 +27,26 @@ def log(file: str, line: str) -> None:
         out.write(line + "\n")
 
 
-def answer(query: bytes) -> bytes:
+def family_of(address: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address else socket.AF_INET
+
+
+def address_of(name: str) -> str | None:
     """Looks the name up in `zone`, whose lines are `NAME ADDRESS` and may change at any time."""
+    return dict(line.split() for line in Path("zone").read_text().splitlines()).get(name)
+
+
+def answer(query: bytes) -> bytes:
     labels, at = [], 12
     while query[at]:
         labels.append(query[at + 1 : at + 1 + query[at]].decode().lower())
         at += 1 + query[at]
-    name, wants_ipv4 = ".".join(labels), query[at + 1 : at + 3] == b"\0\1"
+    name, wanted = ".".join(labels), int.from_bytes(query[at + 1 : at + 3], "big")
     log("dns.log", name)
-    address = dict(line.split() for line in Path("zone").read_text().splitlines()).get(name)
-    record = b""
-    if address and wants_ipv4:
-        record = struct.pack("!HHHIH", 0xC00C, 1, 1, 1, 4) + socket.inet_aton(address)
+    address, record = address_of(name), b""
+    if address and wanted == (28 if ":" in address else 1):
+        packed = socket.inet_pton(family_of(address), address)
+        record = struct.pack("!HHHIH", 0xC00C, wanted, 1, 1, len(packed)) + packed
     head = struct.pack("!HHHHH", 0x8180 if address else 0x8183, 1, bool(record), 0, 0)
     return query[:2] + head + query[12 : at + 5] + record
 
@@ -60,12 +74,45 @@ class Web(SimpleHTTPRequestHandler):
             self.reply(302, {"Location": "https://other.example.com/hello"}, b"")
         elif path.startswith("/v1/") and self.headers["X-Vault-Token"] != "vault-token":
             self.reply(403, {}, b'{"errors": ["permission denied"]}')
+        elif self.headers["X-Amz-Target"] == "secretsmanager.GetSecretValue":
+            self.serve_secret(body)
         elif path == "/wait":
             self.rfile.read(1)
         else:
             super().do_GET()
 
     do_POST = do_GET
+
+    def do_CONNECT(self) -> None:
+        """As a company's proxy, which resolves the name itself."""
+        log("web.log", f"CONNECT {self.path}")
+        name, port = self.path.split(":")
+        with socket.create_connection((address_of(name), int(port))) as server:
+            self.send_response(200)
+            self.end_headers()
+            other = {server: self.connection, self.connection: server}
+            while data := (ready := select.select(list(other), [], [])[0][0]).recv(1 << 16):
+                other[ready].sendall(data)
+        self.close_connection = True
+
+    def serve_secret(self, body: bytes) -> None:
+        """Secrets Manager's GetSecretValue, for the secrets in `aws.json`, under Signature Version 4."""
+        said = dict(part.split("=") for part in self.headers["Authorization"].split(" ", 1)[1].split(", "))
+        date, names = self.headers["X-Amz-Date"], said["SignedHeaders"]
+        scope = [date[:8], "eu-west-1", "secretsmanager", "aws4_request"]
+        signed = [f"{name}:{self.headers[name]}" for name in names.split(";")]
+        request = "\n".join(["POST", self.path, "", *signed, "", names, hashlib.sha256(body).hexdigest()])
+        text = "\n".join(["AWS4-HMAC-SHA256", date, "/".join(scope), hashlib.sha256(request.encode()).hexdigest()])
+        key = b"AWS4aws-secret-key"
+        for part in [*scope, text]:
+            key = hmac.digest(key, part.encode(), "sha256")
+        secret = json.loads(Path("aws.json").read_text()).get(json.loads(body)["SecretId"])
+        if (said["Credential"], said["Signature"]) != ("/".join(["AKIATEST", *scope]), key.hex()):
+            self.reply(400, {}, b'{"__type": "InvalidSignatureException"}')
+        elif secret is None:
+            self.reply(400, {}, b'{"__type": "ResourceNotFoundException"}')
+        else:
+            self.reply(200, {}, json.dumps({"SecretString": secret}).encode())
 
     def serve_git(self, path: str, query: str, body: bytes) -> None:
         variables = {
@@ -96,6 +143,10 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 128
     tls: ssl.SSLContext | None = None
 
+    def __init__(self, address: str, port: int) -> None:
+        self.address_family = family_of(address)
+        super().__init__((address, port), Web)
+
     def server_bind(self) -> None:
         """The usual one looks up the host's name, and nothing here would answer."""
         self.socket.bind(self.server_address)
@@ -110,14 +161,16 @@ class Server(ThreadingHTTPServer):
 
 def main() -> None:
     commands = ["link set lo up", *(f"address add {address} dev lo" for address in ADDRESSES)]
+    commands += [f"address add {address} dev lo nodad" for address in ADDRESSES_V6]
     subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
     names = socket.socket(type=socket.SOCK_DGRAM)
     names.bind((ADDRESSES[-1], 53))
     threading.Thread(target=serve_names, args=[names], daemon=True).start()
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain("server.crt", "server.key")
-    for port in [80, 443]:
-        server = Server(("0.0.0.0", port), Web)
+    web = [(address, port) for address in ["0.0.0.0", *ADDRESSES_V6] for port in [80, 443]]
+    for address, port in [*web, (ADDRESSES[-1], UPSTREAM_PORT)]:
+        server = Server(address, port)
         server.tls = tls if port == 443 else None
         threading.Thread(target=server.serve_forever, daemon=True).start()
     print("ready", flush=True)

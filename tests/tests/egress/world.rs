@@ -13,6 +13,8 @@ allowed.example.com 192.0.2.10
 other.example.com 192.0.2.10
 api.anthropic.com 192.0.2.10
 refused.example.com 192.0.2.11
+six.example.com 2001:db8::10
+refused-six.example.com 2001:db8::11
 one.wild.example.com 192.0.2.10
 two.wild.example.com 192.0.2.10";
 
@@ -68,6 +70,12 @@ impl<'a> World<'a> {
     pub fn serve(&mut self, argv: &[&str]) {
         let mut command = self.command(&[&words(&self.entrance()), argv].concat());
         self.servers.push(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+    }
+
+    /// The file of its network namespace.
+    #[allow(dead_code, reason = "the tests of containers include this file, and use it")]
+    pub fn network(&self) -> String {
+        format!("/proc/{}/ns/net", self.servers[0].id())
     }
 
     pub fn is_listening(&self, port: u16) -> bool {

@@ -5,6 +5,7 @@ use std::net::{AddrParseError, IpAddr, SocketAddr};
 use std::path::{PathBuf, absolute};
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Flags {
     /// Resolve the policy's host names at this server instead of as the host does
     #[arg(long, value_name = "ADDR[:PORT]", value_parser = name_server)]

@@ -42,6 +42,8 @@ pub struct Options {
     pub trust_bundle: Option<PathBuf>,
     /// `--secrets-conf`, in place of [`SECRETS_CONF`].
     pub secrets_conf: Option<PathBuf>,
+    /// Of the token given to `--on-behalf-of`, in hex. No MCP server is sent that token.
+    pub user_token_sha256: Option<String>,
     pub limits: Limits,
 }
 

@@ -10,6 +10,13 @@ use crate::Caller;
 pub enum Event {
     /// Sent before anything that it allows is forwarded.
     Decision(Box<Decision>),
+    /// A call waits for [`crate::Egress::answer`]. For a connection, `dialed` is where it would go.
+    Ask {
+        number: u64,
+        decision: Box<Decision>,
+    },
+    /// Its answer is no longer wanted.
+    AskEnded(u64),
     /// A name's addresses changed. `grace` holds dropped ones that still count; `dynamic` marks a wildcard's name.
     Resolution {
         name: String,
@@ -84,6 +91,15 @@ pub struct Decision {
     pub credential: Option<(String, String)>,
     pub mcp: Option<McpCall>,
     pub latency_us: u64,
+    /// The number of the [`Event::Ask`] whose approval lets it go on.
+    pub ask: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Approved,
+    /// With the record's reason word.
+    Refused(String),
 }
 
 /// `net.proxy`, `net.request` or `net.mcp`.

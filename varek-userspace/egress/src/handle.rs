@@ -2,7 +2,7 @@
 
 use std::io::{self, BufReader, IoSlice};
 use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 use crate::wire::{self, Order, Report};
-use crate::{Caller, Config, Event, Ready, Resolutions, Subject, lock};
+use crate::{Answer, Caller, Config, Event, Ready, Resolutions, Subject, lock};
 
 /// How long decisions gather in the socket. Waking this thread for each would take a core from the agent.
 const GATHERING: std::time::Duration = std::time::Duration::from_millis(1);
@@ -23,6 +23,15 @@ pub enum Error {
     Start(String),
     #[error("the egress process cannot be reached: {0}")]
     Lost(#[from] io::Error),
+}
+
+/// Made in the run's network.
+pub struct Sockets {
+    /// At [`crate::STUB`].
+    pub stub: UdpSocket,
+    pub proxy: TcpListener,
+    /// From [`varek_sys::diag::socket`].
+    pub diag: OwnedFd,
 }
 
 /// A running egress process. It ends when this is dropped, or when the warden dies.
@@ -62,26 +71,26 @@ impl Egress {
         }
     }
 
-    /// Hands over sockets made inside the run: the stub's, at [`crate::STUB`], and the proxy's. Call it once.
-    pub fn serve(&self, stub: Option<UdpSocket>, proxies: Vec<TcpListener>) -> Result<(), Error> {
-        let sockets: Vec<_> =
-            stub.iter().map(AsRawFd::as_raw_fd).chain(proxies.iter().map(AsRawFd::as_raw_fd)).collect();
-        let (byte, rights) = ([IoSlice::new(b"!")], [ControlMessage::ScmRights(&sockets)]);
-        sendmsg::<()>(self.descriptors.as_raw_fd(), &byte, &rights, MsgFlags::MSG_NOSIGNAL, None)
-            .map_err(io::Error::from)?;
-        self.order(&Order::Serve { stub: stub.is_some(), proxies: proxies.len() })
+    /// Call it once, or never for a run that has no network of its own.
+    pub fn serve(&self, Sockets { stub, proxy, diag }: Sockets) -> Result<(), Error> {
+        self.order_with(&Order::Serve, &[stub.as_raw_fd(), proxy.as_raw_fd(), diag.as_raw_fd()])
     }
 
-    /// Announces one connection to the proxy, by the peer address that its listener will see. Call it just before or
-    /// just after connecting. A connection that is not announced within two seconds is dropped.
-    pub fn register(&self, source: SocketAddr, destination: SocketAddr, caller: Caller) -> Result<(), Error> {
-        self.order(&Order::Connection { source, destination, caller })
+    /// Announces a socket's connection to the proxy. Call it just before or just after connecting. A connection that
+    /// is not announced within two seconds is dropped.
+    pub fn register(&self, socket: BorrowedFd, destination: SocketAddr, caller: Caller) -> Result<(), Error> {
+        let cookie = varek_sys::diag::cookie(socket).map_err(io::Error::from)?;
+        self.order(&Order::Connection { cookie, destination, caller })
     }
 
-    /// Says whose datagram socket this is. A wildcard's name is looked up for an unknown asker only if every subject
-    /// may reach it, so this is needed only in runs with confined sub-agents.
-    pub fn register_asker(&self, source: SocketAddr, caller: Caller) -> Result<(), Error> {
-        self.order(&Order::Asker { source, caller })
+    /// Says whose datagram socket this is, once it has its port. A wildcard's name is looked up for an unknown asker
+    /// only if every subject may reach it, so this is needed only in runs with confined sub-agents.
+    pub fn register_asker(&self, socket: BorrowedFd, caller: Caller) -> Result<(), Error> {
+        self.order_with(&Order::Asker(caller), &[socket.as_raw_fd()])
+    }
+
+    pub fn answer(&self, ask: u64, answer: Answer) -> Result<(), Error> {
+        self.order(&Order::Answer(ask, answer))
     }
 
     pub fn resolutions(&self) -> Arc<Resolutions> {
@@ -109,6 +118,15 @@ impl Egress {
     fn order(&self, order: &Order) -> Result<(), Error> {
         Ok(wire::send(&lock(&self.orders), order)?)
     }
+
+    /// Under one hold of the lock, so that orders and descriptors arrive in the same order.
+    fn order_with(&self, order: &Order, descriptors: &[RawFd]) -> Result<(), Error> {
+        let orders = lock(&self.orders);
+        let (byte, rights) = ([IoSlice::new(b"!")], [ControlMessage::ScmRights(descriptors)]);
+        sendmsg::<()>(self.descriptors.as_raw_fd(), &byte, &rights, MsgFlags::MSG_NOSIGNAL, None)
+            .map_err(io::Error::from)?;
+        Ok(wire::send(&orders, order)?)
+    }
 }
 
 impl Drop for Egress {
@@ -130,7 +148,7 @@ impl Events {
                     }
                 }
                 Report::Event(event) => self.take(event, &mut record)?,
-                Report::Settled => self.resolutions.settle(),
+                Report::Settled => self.resolutions.set_settled(true),
                 Report::Started(_) => return Err(io::Error::other("the egress process started twice")),
             }
         }
@@ -150,6 +168,10 @@ impl Events {
                 self.resolutions.add(name, *address);
                 self.confirm(*generation);
             }
+            Event::Reloaded => {
+                self.resolutions.set_settled(false);
+                record(event)?;
+            }
             _ => record(event)?,
         }
         Ok(())
@@ -163,6 +185,8 @@ impl Events {
 
 impl Drop for Events {
     fn drop(&mut self) {
+        // No name will be tried any more, so nobody need wait for one.
+        self.resolutions.set_settled(true);
         // The handle shares this socket, so closing ours would not tell the process that nobody records.
         let _ = self.reports.get_ref().shutdown(Shutdown::Read);
     }

@@ -15,6 +15,7 @@ mod rules;
 mod secrets;
 mod shared;
 mod tls;
+mod tunnel;
 mod wire;
 
 use std::io::{self, Read};
@@ -27,9 +28,10 @@ use zeroize::Zeroizing;
 
 pub use config::*;
 pub use event::*;
-pub use handle::{Egress, Error, Events};
+pub use handle::{Egress, Error, Events, Sockets};
 pub use process::main;
 pub use resolutions::Resolutions;
+pub use secrets::Fetcher;
 
 /// A panic ends one connection; it must not take every other with it.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

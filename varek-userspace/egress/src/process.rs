@@ -1,7 +1,7 @@
 //! The egress process, from its first order to its last.
 
 use std::io::{self, BufReader};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::sync::atomic::Ordering;
@@ -14,11 +14,12 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::Signal;
 use nix::unistd::{self, Gid, Uid};
 use tokio::sync::{Notify, mpsc};
+use varek_sys::diag::Diag;
 
 use crate::names::{self, Lookup, Names};
-use crate::proxy::{self, Connections, Inspector};
+use crate::proxy::{self, Asks, Connections, Inspector};
 use crate::rules::Rules;
-use crate::secrets::{Credentials, keep_leases};
+use crate::secrets::{Credentials, Fetcher, Tokens, Way, keep_leases};
 use crate::shared::{Reporter, Shared};
 use crate::wire::{self, Order, Report};
 use crate::{Config, Event, Failure, Ready, lock};
@@ -26,9 +27,9 @@ use crate::{Config, Event, Failure, Ready, lock};
 const NOBODY: u32 = 65534;
 /// How long the process may outlive its warden, to revoke leases.
 const LAST_RITES: Duration = Duration::from_secs(5);
-/// Two sockets, and a pipe in each direction.
-const DESCRIPTORS_PER_CONNECTION: u64 = 6;
-const SPARE_DESCRIPTORS: u64 = 256;
+/// Two sockets, a pipe in each direction, and under `ask` rules a copy of one socket.
+const DESCRIPTORS_PER_CONNECTION: u64 = 7;
+const SPARE_DESCRIPTORS: u64 = 256 + names::MAX_ASKERS as u64;
 
 /// The whole life of the process that [`crate::Egress::start`] launches.
 pub fn main() -> ExitCode {
@@ -55,27 +56,46 @@ fn run() -> Result<(), Failure> {
     let Some(Order::Start(config)) = wire::receive(&mut orders)? else {
         return Err("it got no settings".into());
     };
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let ended = runtime.block_on(async {
         let (lookup, credentials) =
             (Arc::new(Lookup::new(config.options.dns_server)), Credentials::default());
         let Config { subjects, settings, mut options } = *config;
         let rules = Rules::new(subjects, settings.proxy.as_ref());
         let prepared = async {
-            let mut ready =
-                credentials.fetch(&settings.credentials, options.secrets_conf, lookup.clone()).await?;
+            let mut ready = credentials
+                .fetch(&settings.credentials, options.secrets_conf.clone(), lookup.clone())
+                .await?;
             // It holds the values of `env:` credentials, which must not outlast a revocation.
             varek_sys::process::wipe_environment()?;
             let inspector = match settings.proxy.as_ref().filter(|proxy| proxy.inspect) {
-                Some(proxy) => {
-                    Some(Inspector::new(options.trust_bundle, rules.inspected_names(proxy), &mut ready)?)
-                }
+                Some(proxy) => Some(Inspector::new(
+                    options.trust_bundle.clone(),
+                    rules.inspected_names(proxy),
+                    &mut ready,
+                )?),
                 None => None,
             };
+            let (resources, proxy) = (&settings.mcp_resources, settings.proxy.as_ref());
+            let mut fetchers = None;
+            if let Some(inspector) = inspector.as_ref().filter(|_| !resources.is_empty()) {
+                let issuers = Fetcher::new(&options)?.through(proxy);
+                ready.trusted_files.extend_from_slice(issuers.trusted_files());
+                fetchers = Some((
+                    Fetcher::trusting(&inspector.trust, Way::new(lookup.clone())).through(proxy),
+                    issuers,
+                ));
+            }
             options.limits.connections = options.limits.connections.min(room_for_connections()?);
             drop_privileges().map_err(|error| format!("the egress process cannot give up root: {error}"))?;
-            Ok::<(Ready, _), Failure>((ready, inspector))
+            let mut tokens = Tokens::new(options.user_token_sha256.take());
+            if let Some((servers, issuers)) = fetchers {
+                tokens.trust(resources, servers, issuers).await?;
+            }
+            credentials.check_audiences(&tokens)?;
+            Ok::<(Ready, _, _), Failure>((ready, inspector, tokens))
         };
-        let (ready, inspector) = match prepared.await {
+        let (ready, inspector, tokens) = match prepared.await {
             Ok(prepared) => prepared,
             Err(error) => {
                 credentials.revoke_leases().await;
@@ -89,7 +109,9 @@ fn run() -> Result<(), Failure> {
             revoked: false.into(),
             names: Names::new(lookup),
             connections: Connections::default(),
+            asks: Asks::default(),
             credentials,
+            tokens,
             inspector,
             reporter,
             started: Instant::now(),
@@ -103,11 +125,14 @@ fn run() -> Result<(), Failure> {
             shared.reporter.note(event);
         }
         ended
-    })
+    });
+    // Nothing waits for an issuer that is slow to give its keys.
+    runtime.shutdown_background();
+    ended
 }
 
 async fn obey(shared: &Arc<Shared>, orders: BufReader<UnixStream>) -> Result<(), Failure> {
-    let mut orders = listen(orders)?;
+    let mut orders = listen(shared.clone(), orders)?;
     let (mut names, leases) =
         (tokio::spawn(names::maintain(shared.clone())), tokio::spawn(keep_leases(shared.clone())));
     loop {
@@ -115,23 +140,24 @@ async fn obey(shared: &Arc<Shared>, orders: BufReader<UnixStream>) -> Result<(),
             order = orders.recv() => order,
             () = shared.reporter.lost.notified() => None,
         };
+        let Some((order, descriptors)) = order else { return Ok(()) };
         match order {
-            None => return Ok(()),
-            Some(Order::Start(_)) => return Err("it was started twice".into()),
-            Some(Order::Serve { stub, proxies }) => serve(shared, stub, proxies)?,
-            Some(Order::Connection { source, destination, caller }) => {
-                shared.connections.announce(source, destination, caller);
+            Order::Start(_) | Order::Asker(_) => return Err("it got an order out of place".into()),
+            Order::Serve => serve(shared, descriptors)?,
+            Order::Connection { cookie, destination, caller } => {
+                shared.connections.announce(cookie, destination, caller);
             }
-            Some(Order::Asker { source, caller }) => shared.names.add_asker(source, caller),
-            Some(Order::Seen(generation)) => _ = shared.names.seen.send_replace(generation),
-            Some(Order::Reload(subjects)) => {
+            Order::Seen(generation) => _ = shared.names.seen.send_replace(generation),
+            Order::Reload(subjects) => {
                 let rules = Arc::new(Rules::new(subjects, shared.settings.proxy.as_ref()));
                 *lock(&shared.rules) = rules.clone();
                 shared.reporter.note(Event::Reloaded);
+                shared.asks.void();
                 shared.connections.close("reloaded", |open| !open.is_allowed_by(&rules));
                 std::mem::replace(&mut names, tokio::spawn(names::maintain(shared.clone()))).abort();
             }
-            Some(Order::Revoke) => {
+            Order::Answer(ask, answer) => shared.asks.answer(ask, answer),
+            Order::Revoke => {
                 shared.revoked.store(true, Ordering::Relaxed);
                 leases.abort();
                 shared.credentials.wipe();
@@ -148,13 +174,28 @@ async fn obey(shared: &Arc<Shared>, orders: BufReader<UnixStream>) -> Result<(),
 }
 
 /// Reads orders on a thread of its own, so that the warden can write while this process waits to report.
-fn listen(mut socket: BufReader<UnixStream>) -> io::Result<mpsc::UnboundedReceiver<Order>> {
+fn listen(
+    shared: Arc<Shared>,
+    mut socket: BufReader<UnixStream>,
+) -> io::Result<mpsc::UnboundedReceiver<(Order, Vec<OwnedFd>)>> {
     let (sender, receiver) = mpsc::unbounded_channel();
     std::thread::Builder::new().spawn(move || {
-        while matches!(
-            wire::receive(&mut socket).map(|order| order.map(|order| sender.send(order))),
-            Ok(Some(_))
-        ) {}
+        let descriptors = |most| {
+            let received = varek_sys::descriptors::receive(shared.reporter.socket.as_fd(), &mut [0], most);
+            received.map(|(_, descriptors)| descriptors).unwrap_or_default()
+        };
+        while let Ok(Some(order)) = wire::receive(&mut socket) {
+            match order {
+                // Taken here, so that no queue of sockets can build up.
+                Order::Asker(caller) => {
+                    descriptors(1)
+                        .into_iter()
+                        .for_each(|socket| shared.names.askers.add(socket.into(), caller));
+                }
+                Order::Serve => _ = sender.send((order, descriptors(3))),
+                order => _ = sender.send((order, Vec::new())),
+            }
+        }
         drop(sender);
         std::thread::sleep(LAST_RITES);
         std::process::exit(1)
@@ -162,21 +203,14 @@ fn listen(mut socket: BufReader<UnixStream>) -> io::Result<mpsc::UnboundedReceiv
     Ok(receiver)
 }
 
-fn serve(shared: &Arc<Shared>, stub: bool, proxies: usize) -> Result<(), Failure> {
-    let (_, mut sockets) =
-        varek_sys::descriptors::receive(shared.reporter.socket.as_fd(), &mut [0], 1 + proxies)?;
-    if sockets.len() != usize::from(stub) + proxies {
-        return Err("the run's sockets did not arrive".into());
-    }
-    if stub {
-        let socket = std::net::UdpSocket::from(sockets.remove(0));
-        socket.set_nonblocking(true)?;
-        tokio::spawn(names::stub::serve(shared.clone(), socket.try_into()?));
-    }
-    for listener in sockets.into_iter().map(std::net::TcpListener::from) {
-        listener.set_nonblocking(true)?;
-        tokio::spawn(proxy::serve(shared.clone(), listener.try_into()?));
-    }
+fn serve(shared: &Arc<Shared>, sockets: Vec<OwnedFd>) -> Result<(), Failure> {
+    let [stub, proxy, diag] =
+        <[OwnedFd; 3]>::try_from(sockets).map_err(|_| "the run's sockets did not arrive")?;
+    let (stub, proxy) = (std::net::UdpSocket::from(stub), std::net::TcpListener::from(proxy));
+    stub.set_nonblocking(true)?;
+    proxy.set_nonblocking(true)?;
+    tokio::spawn(names::stub::serve(shared.clone(), stub.try_into()?));
+    tokio::spawn(proxy::serve(shared.clone(), proxy.try_into()?, Diag::new(diag)));
     Ok(())
 }
 

@@ -27,14 +27,29 @@ impl Resolutions {
         lock(&self.table).holders.get(&address.to_canonical()).into_iter().flatten().cloned().collect()
     }
 
-    /// Waits until every exact name has been tried once, so that a denied name is known to hold its addresses.
+    /// Each address that a name would gain or lose by having these, with all the names that would then hold it.
+    pub fn changes(&self, name: &str, addresses: &[IpAddr]) -> Vec<(IpAddr, Vec<String>)> {
+        let table = lock(&self.table);
+        let old = BTreeSet::from_iter(table.addresses.get(name).into_iter().flatten());
+        let new = BTreeSet::from_iter(addresses);
+        let holders = |&&address: &&IpAddr| {
+            let mut names = table.holders.get(&address).cloned().unwrap_or_default();
+            if !names.remove(name) {
+                names.insert(name.into());
+            }
+            (address, Vec::from_iter(names))
+        };
+        old.symmetric_difference(&new).map(holders).collect()
+    }
+
+    /// Waits until every exact name of the latest rules has been tried, so that a denied name is known to hold its addresses.
     pub fn wait_until_settled(&self, limit: Duration) -> bool {
         let waited = self.settled.wait_timeout_while(lock(&self.table), limit, |table| !table.settled);
         waited.is_ok_and(|(table, _)| table.settled)
     }
 
-    pub(crate) fn settle(&self) {
-        lock(&self.table).settled = true;
+    pub(crate) fn set_settled(&self, settled: bool) {
+        lock(&self.table).settled = settled;
         self.settled.notify_all();
     }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use varek_checker::{Call, Certificate, Certified, Checker};
 use varek_evidence::Reason;
-use varek_policy::{HostName, Kind, Layers, Pattern, Proxy, Question, Role, Rule, Token, Verb, Verdict};
+use varek_policy::{HostName, Kind, Layers, Proxy, Question, Role, Rule, Verb, Verdict};
 use varek_solver::Solver;
 
 use crate::refusal::Refusal;
@@ -15,7 +15,7 @@ pub struct Rules {
     subjects: Vec<(Judge, Option<Judge>)>,
     /// Every name that a rule spells out.
     pub exact_names: BTreeSet<String>,
-    /// A port from each range that the name rules tell apart.
+    /// A port from each range that the rules tell apart.
     pub ports: BTreeSet<u16>,
 }
 
@@ -35,33 +35,39 @@ pub struct Permit<C> {
     pub certified: Certified<C>,
     /// In a dry run, the refusal that was not enforced.
     pub waived: Option<Refusal>,
-    /// For the call's first question.
-    pub certificate: Certificate,
+    /// The refusal that stands until the call is approved.
+    pub asks: Option<Refusal>,
+    /// One for each of the call's questions.
+    pub certificates: Vec<Certificate>,
     layers: Arc<Layers>,
 }
 
 impl<C> Permit<C> {
     /// The rule by which each layer allows the first question.
     pub fn rules(&self) -> impl Iterator<Item = (Role, &Rule)> {
-        let steps = self.layers.0.iter().zip(&self.certificate.steps);
+        let steps = self.layers.0.iter().zip(&self.certificates[0].steps);
         steps.filter_map(|(layer, step)| Some((layer.role, layer.rules.get(step.as_ref()?.rule as usize)?)))
     }
 }
 
 impl Rules {
     pub fn new(subjects: Vec<Subject>, proxy: Option<&Proxy>) -> Self {
-        let layers = || subjects.iter().map(|subject| &subject.layers);
-        let exact_names = layers().flat_map(Layers::exact_names).map(String::from).collect();
-        let name_rules = layers().flat_map(Layers::rules).filter(|rule| rule.kind == Kind::Name);
-        let named = name_rules.flat_map(|rule| &rule.patterns).flat_map(port_bounds);
-        let bounds = named.chain(proxy.iter().flat_map(|proxy| proxy.ports.iter().copied()));
-        let ports = bounds.flat_map(|port| [port, port.saturating_add(1)]).chain([1]).collect();
+        let exact_names =
+            subjects.iter().flat_map(|subject| subject.layers.exact_names()).map(String::from).collect();
         let judges = |subject: Subject| (Judge::new(subject.layers), subject.enforced.map(Judge::new));
-        Self { subjects: subjects.into_iter().map(judges).collect(), exact_names, ports }
+        let subjects = Vec::from_iter(subjects.into_iter().map(judges));
+        let proxied = proxy.map_or(&[][..], |proxy| &proxy.ports);
+        let ranges = subjects.iter().flat_map(|(judge, _)| judge.checker.port_ranges(proxied)).flatten();
+        let ports = ranges.map(|ports| 1.max(*ports.start())).collect();
+        Self { subjects, exact_names, ports }
     }
 
     pub fn subjects(&self) -> std::ops::Range<usize> {
         0..self.subjects.len()
+    }
+
+    pub fn has_asks(&self) -> bool {
+        self.subjects.iter().any(|(judge, _)| judge.solver.approved().is_some())
     }
 
     pub fn layers(&self, subject: usize) -> Option<&Layers> {
@@ -73,7 +79,7 @@ impl Rules {
             return Judgement::refused(Refusal::new(Reason::DefaultDenyUnknown, "the caller has no rules"));
         };
         let Some(enforced) = enforced else { return judge.judge(call) };
-        let mut judgement = judge.judge(call.clone());
+        let mut judgement = certify(&judge.solver, &judge.checker, call.clone());
         if let Err(refusal) = judgement.permit {
             judgement.permit =
                 enforced.judge(call).permit.map(|permit| Permit { waived: Some(refusal), ..permit });
@@ -91,7 +97,7 @@ impl Rules {
         }
         let layers = self.subjects.iter().flat_map(|(judge, _)| &judge.solver.layers().0);
         let own = layers.filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
-        own.filter(|rule| rule.kind == Kind::Name && rule.verb == Verb::Allow && !rule.patterns.is_empty())
+        own.filter(|rule| rule.kind == Kind::Name && rule.may_allow() && !rule.patterns.is_empty())
             .map(|rule| match rule.options.host.as_ref()? {
                 HostName::Exact(name) | HostName::Wildcard { suffix: name, .. } => Some(name.clone()),
             })
@@ -112,40 +118,53 @@ impl Judge {
         Self { solver: Solver::new(layers.clone()), checker: Checker::new(layers) }
     }
 
-    fn judge<C: Call>(&self, call: C) -> Judgement<C> {
-        let (layers, mut certificates, mut deciding) = (self.solver.layers(), Vec::new(), None);
-        for question in call.questions() {
-            let ruling = self.solver.decide(&question);
-            let rule = ruling.rule.map(|id| (id.layer, id.index));
-            let outcome = match ruling.verdict {
-                Verdict::Satisfied => {
-                    deciding = deciding.or(rule);
-                    certificates.push(ruling.certificate);
-                    continue;
-                }
-                _ if self.solver.is_outside_plan(&question) => {
-                    let refusal = format!("no step of the plan covers {}", object(&question));
-                    let permit = Err(Refusal::new(Reason::OutsidePlan, refusal));
-                    return Judgement { outcome: Outcome::Satisfied, rule: None, permit };
-                }
-                Verdict::Unknown => Outcome::Unknown,
-                Verdict::Unsatisfied => Outcome::Unsatisfied,
-            };
-            let by =
-                ruling.rule.and_then(|id| Some((layers.0.get(id.layer as usize)?.role, layers.rule(id)?)));
-            return Judgement { outcome, rule, permit: Err(refusal(&question, by)) };
-        }
-        let permit = match self.checker.certify(call, &certificates) {
-            Ok(certified) => Ok(Permit {
-                certified,
-                waived: None,
-                certificate: certificates.swap_remove(0),
-                layers: layers.clone(),
-            }),
-            Err(rejected) => Err(Refusal::new(Reason::CertificateRefused, rejected.to_string())),
+    fn judge<C: Call + Clone>(&self, call: C) -> Judgement<C> {
+        let Some(approved) = self.solver.approved() else {
+            return certify(&self.solver, &self.checker, call);
         };
-        Judgement { outcome: Outcome::Satisfied, rule: deciding, permit }
+        match certify(&self.solver, &self.checker, call.clone()) {
+            Judgement { outcome, rule, permit: Err(asks) } if asks.reason == Reason::ApprovalNeeded => {
+                match certify(approved, self.checker.approved(), call) {
+                    Judgement { permit: Ok(permit), .. } => {
+                        Judgement { outcome, rule, permit: Ok(Permit { asks: Some(asks), ..permit }) }
+                    }
+                    refused => refused,
+                }
+            }
+            judgement => judgement,
+        }
     }
+}
+
+fn certify<C: Call>(solver: &Solver, checker: &Checker, call: C) -> Judgement<C> {
+    let (layers, mut certificates, mut deciding) = (solver.layers(), Vec::new(), None);
+    for question in call.questions() {
+        let ruling = solver.decide(&question);
+        let rule = ruling.rule.map(|id| (id.layer, id.index));
+        let outcome = match ruling.verdict {
+            Verdict::Satisfied => {
+                deciding = deciding.or(rule);
+                certificates.push(ruling.certificate);
+                continue;
+            }
+            _ if !ruling.asks() && solver.is_outside_plan(&question) => {
+                let refusal = format!("no step of the plan covers {}", object(&question));
+                let permit = Err(Refusal::new(Reason::OutsidePlan, refusal));
+                return Judgement { outcome: Outcome::Satisfied, rule: None, permit };
+            }
+            Verdict::Unknown => Outcome::Unknown,
+            Verdict::Unsatisfied => Outcome::Unsatisfied,
+        };
+        let by = ruling.rule.and_then(|id| Some((layers.0.get(id.layer as usize)?.role, layers.rule(id)?)));
+        return Judgement { outcome, rule, permit: Err(refusal(&question, by)) };
+    }
+    let permit = match checker.certify(call, &certificates) {
+        Ok(certified) => {
+            Ok(Permit { certified, waived: None, asks: None, certificates, layers: layers.clone() })
+        }
+        Err(rejected) => Err(Refusal::new(Reason::CertificateRefused, rejected.to_string())),
+    };
+    Judgement { outcome: Outcome::Satisfied, rule: deciding, permit }
 }
 
 fn object(question: &Question) -> String {
@@ -160,6 +179,9 @@ fn object(question: &Question) -> String {
 fn refusal(question: &Question, by: Option<(Role, &Rule)>) -> Refusal {
     let object = object(question);
     match by {
+        Some((_, rule)) if rule.options.ask => {
+            Refusal::new(Reason::ApprovalNeeded, format!("{object} needs an approval under {}", cite(rule)))
+        }
         Some((_, rule)) if rule.verb == Verb::Deny => {
             Refusal::new(Reason::PolicyMatch, format!("{object} is denied by {}", cite(rule)))
         }
@@ -169,22 +191,4 @@ fn refusal(question: &Question, by: Option<(Role, &Rule)>) -> Refusal {
 
 pub fn cite(rule: &Rule) -> String {
     format!("the rule `{}`", varek_policy::cite(&rule.origin))
-}
-
-/// The lowest and highest port of a `name:port` pattern, unless it takes any.
-fn port_bounds(pattern: &Pattern) -> impl Iterator<Item = u16> {
-    [false, true].into_iter().filter_map(|highest| {
-        let mut text = Vec::new();
-        for token in &pattern.0 {
-            match token {
-                Token::Literal(bytes) => text.extend(bytes),
-                Token::Set(set) => {
-                    let mut digits = (b'0'..=b'9').filter(|digit| set.contains(*digit));
-                    text.extend(if highest { digits.next_back() } else { digits.next() });
-                }
-                _ => {}
-            }
-        }
-        str::from_utf8(&text).ok()?.rsplit_once(':')?.1.parse().ok()
-    })
 }

@@ -11,10 +11,10 @@ use varek_evidence::Reason;
 use varek_policy::Settings;
 
 use crate::names::Names;
-use crate::proxy::{Connections, Inspector};
+use crate::proxy::{Asks, Connections, Inspector};
 use crate::refusal::Refusal;
 use crate::rules::{Judgement, Rules};
-use crate::secrets::Credentials;
+use crate::secrets::{Credentials, Tokens};
 use crate::wire::{self, Report};
 use crate::{Event, Limits, lock};
 
@@ -26,7 +26,9 @@ pub struct Shared {
     pub revoked: AtomicBool,
     pub names: Names,
     pub connections: Connections,
+    pub asks: Asks,
     pub credentials: Credentials,
+    pub tokens: Tokens,
     pub inspector: Option<Inspector>,
     pub reporter: Reporter,
     pub started: Instant,

@@ -7,28 +7,25 @@ use std::os::unix::net::UnixStream;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Caller, Config, Event, Ready, Subject};
+use crate::{Answer, Caller, Config, Event, Ready, Subject};
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Start(Box<Config>),
-    /// The sockets' descriptors wait on the reports' socket.
-    Serve {
-        stub: bool,
-        proxies: usize,
-    },
+    /// Comes with the three [`crate::Sockets`]. Descriptors wait on the reports' socket.
+    Serve,
+    /// `cookie` is that of the caller's socket.
     Connection {
-        source: SocketAddr,
+        cookie: u64,
         destination: SocketAddr,
         caller: Caller,
     },
-    Asker {
-        source: SocketAddr,
-        caller: Caller,
-    },
+    /// Comes with the caller's socket.
+    Asker(Caller),
     /// The warden's view holds every resolution up to this generation.
     Seen(u64),
     Reload(Vec<Subject>),
+    Answer(u64, Answer),
     Revoke,
 }
 

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use nix::sys::socket::{Backlog, listen};
+use varek_sys::diag;
 
 /// Where the run finds its [`Generated`] files. It is a private mount, so the host never has them.
 pub const GENERATED_FOLDER: &str = "/tmp/.varek";
@@ -15,8 +16,8 @@ const PROXY: Ipv4Addr = Ipv4Addr::new(127, 53, 53, 54);
 
 #[derive(Debug)]
 pub struct Egress {
-    /// The loopback address at whose port 53 the run's resolver listens.
-    pub resolver: Ipv4Addr,
+    /// The loopback address at whose port 53 the run's resolver listens. A shared network has none.
+    pub resolver: Option<Ipv4Addr>,
     pub files: Vec<Generated>,
 }
 
@@ -27,14 +28,17 @@ pub struct Generated {
     pub contents: Vec<u8>,
     /// The host's files and links whose place it takes in the run. Those that are missing stay so.
     pub covers: Vec<PathBuf>,
+    /// The warden goes on writing it.
+    pub is_live: bool,
 }
 
 impl Egress {
-    /// The resolver's socket and the proxy's listener, in the caller's network.
-    pub(crate) fn listen(&self) -> io::Result<[OwnedFd; 2]> {
+    /// The resolver's socket, the proxy's listener and its means of telling callers apart, in the caller's network.
+    pub fn listen(&self) -> io::Result<Vec<OwnedFd>> {
+        let Some(resolver) = self.resolver else { return Ok(Vec::new()) };
         let proxy = TcpListener::bind((PROXY, 0))?;
         // Package managers open hundreds of connections at once.
         listen(&proxy, Backlog::MAXCONN)?;
-        Ok([UdpSocket::bind((self.resolver, 53))?.into(), proxy.into()])
+        Ok(vec![UdpSocket::bind((resolver, 53))?.into(), proxy.into(), diag::socket()?])
     }
 }

@@ -1,12 +1,13 @@
 //! The run's names: exact ones kept fresh, wildcards' looked up within their budgets, and made-up addresses.
 
+mod askers;
 mod budget;
 mod entry;
 mod lookup;
 pub mod stub;
 
-use std::collections::{HashMap, VecDeque};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -16,19 +17,19 @@ use tokio::task::JoinSet;
 use varek_evidence::Reason;
 use varek_policy::Rule;
 
+use self::askers::Askers;
+pub use self::askers::MAX_ASKERS;
 use self::budget::Budgets;
 use self::entry::Entry;
 pub use self::lookup::Lookup;
 use crate::refusal::Refusal;
 use crate::shared::Shared;
 use crate::wire::Report;
-use crate::{Caller, Event, lock};
+use crate::{Event, lock};
 
 const FIRST_SYNTHETIC: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// Names in one run, whatever the budgets; fewer than there are synthetic addresses.
 const MAX_NAMES: usize = 130_000;
-/// Far fewer than the mediator keeps the ports of, so that no other party can ask from a known one.
-const MAX_ASKERS: usize = 256;
 const LOOKUPS_AHEAD_AT_ONCE: usize = 64;
 const SWEEP: Duration = Duration::from_secs(10);
 
@@ -41,7 +42,7 @@ pub struct Names {
     generation: AtomicU64,
     /// The last generation that is in the warden's view.
     pub seen: watch::Sender<u64>,
-    askers: Mutex<VecDeque<(SocketAddr, Caller)>>,
+    pub askers: Askers,
 }
 
 /// What a question cost its wildcard.
@@ -67,7 +68,7 @@ impl Names {
             budgets: Mutex::default(),
             generation: AtomicU64::new(0),
             seen: watch::Sender::new(0),
-            askers: Mutex::default(),
+            askers: Askers::default(),
         }
     }
 
@@ -77,18 +78,6 @@ impl Names {
             return Err(Refusal::new(Reason::DnsRefused, format!("a run may use {MAX_NAMES} names")));
         }
         Ok(entries.entry(name.into()).or_default().clone())
-    }
-
-    /// A forgotten asker is an unknown one, which may look up only what every subject may.
-    pub fn add_asker(&self, source: SocketAddr, caller: Caller) {
-        let mut askers = lock(&self.askers);
-        askers.truncate(MAX_ASKERS - 1);
-        askers.push_front((crate::canonical(source), caller));
-    }
-
-    fn asker(&self, source: SocketAddr) -> Option<Caller> {
-        let source = crate::canonical(source);
-        lock(&self.askers).iter().find(|(known, _)| *known == source).map(|(_, caller)| *caller)
     }
 
     fn next_generation(&self) -> u64 {

@@ -113,6 +113,10 @@ async fn answer(
     asked: &mut DnsQuestion,
 ) -> Result<Answer, Refusal> {
     let name = host_name(&asked.name).filter(|_| query.query_class() == DNSClass::IN).ok_or_else(refused)?;
+    if shared.rules().subjects().len() > 1 && reach(shared, &name, from, &mut DnsQuestion::default()).is_err()
+    {
+        shared.names.askers.wait_for(from).await;
+    }
     let (permit, proxied) = reach(shared, &name, from, asked)?;
     let rules: Vec<_> = permit.rules().map(|(_, rule)| rule).collect();
     let mut note = |cost: Cost| (asked.new, asked.upstream) = (cost.new, cost.upstream);
@@ -156,7 +160,7 @@ fn reach<'a>(
     if shared.is_revoked() {
         return Err(Refusal::revoked());
     }
-    let (rules, asker) = (shared.rules(), shared.names.asker(from));
+    let (rules, asker) = (shared.rules(), shared.names.askers.find(from));
     let subjects = asker.map_or(rules.subjects(), |asker| asker.subject..asker.subject + 1);
     let (mut best, mut everyone, mut refusal) = (None::<(Permit<_>, bool)>, true, refused());
     for subject in subjects {

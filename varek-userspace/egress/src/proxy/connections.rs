@@ -21,7 +21,8 @@ const KEPT: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Connections {
-    announced: Mutex<HashMap<SocketAddr, (SocketAddr, Caller, Instant)>>,
+    /// By the cookie of the caller's socket. Unlike its port, that is never another socket's.
+    announced: Mutex<HashMap<u64, (SocketAddr, Caller, Instant)>>,
     arrived: Notify,
     open: Mutex<HashMap<u64, Open>>,
 }
@@ -35,32 +36,34 @@ pub struct Open {
 }
 
 impl Open {
-    /// One that has not been decided yet will be, by these rules.
+    /// One that has not been decided yet will be, by these rules. No approval outlasts the old ones.
     pub fn is_allowed_by(&self, rules: &Rules) -> bool {
         let Some((subject, reach)) = &self.allowed else { return true };
         let request = self.request.upgrade();
-        rules.judge(*subject, reach.clone()).permit.is_ok()
-            && request.is_none_or(|request| rules.judge(*subject, request.call().clone()).permit.is_ok())
+        rules.judge(*subject, reach.clone()).permit.is_ok_and(|permit| permit.asks.is_none())
+            && request.is_none_or(|request| {
+                rules.judge(*subject, request.call().clone()).permit.is_ok_and(|permit| permit.asks.is_none())
+            })
     }
 }
 
 impl Connections {
-    pub fn announce(&self, source: SocketAddr, destination: SocketAddr, caller: Caller) {
+    pub fn announce(&self, cookie: u64, destination: SocketAddr, caller: Caller) {
         let mut announced = lock(&self.announced);
         // Just before the map would grow, so that sweeping costs no more than growing does.
         if announced.len() == announced.capacity() {
             announced.retain(|_, (_, _, when)| when.elapsed() < KEPT);
         }
-        announced.insert(canonical(source), (canonical(destination), caller, Instant::now()));
+        announced.insert(cookie, (canonical(destination), caller, Instant::now()));
         self.arrived.notify_waiters();
     }
 
-    /// Spends the announcement of this source: where it was going, and who made it.
-    pub async fn claim(&self, source: SocketAddr) -> Option<(SocketAddr, Caller)> {
+    /// Spends the announcement of this socket: where it was going, and who made it.
+    pub async fn claim(&self, cookie: u64) -> Option<(SocketAddr, Caller)> {
         let claimed = async {
             loop {
                 let arrived = self.arrived.notified();
-                match lock(&self.announced).remove(&canonical(source)) {
+                match lock(&self.announced).remove(&cookie) {
                     Some((destination, caller, when)) if when.elapsed() < KEPT => {
                         return (destination, caller);
                     }

@@ -1,13 +1,9 @@
 //! Deciding a connection by its name, and making it.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use http_body_util::Empty;
-use hyper::Request;
-use hyper::header::HOST;
-use hyper_util::rt::TokioIo;
 use nix::sys::socket::{setsockopt, sockopt};
 use tokio::net::TcpStream;
 use tokio::task::JoinSet;
@@ -20,7 +16,7 @@ use super::visit::{Draft, Visit};
 use crate::names::{self, Cost};
 use crate::refusal::Refusal;
 use crate::rules::Permit;
-use crate::{DnsQuestion, Event, Stream};
+use crate::{DnsQuestion, Event, Stream, tunnel};
 
 const DIALING: Duration = Duration::from_secs(30);
 /// How long one address has before the next is tried beside it.
@@ -98,7 +94,8 @@ pub async fn dial(visit: &Visit, reach: &Reach) -> Result<Server, Refusal> {
     let decided = dialed.and_then(|dialed| {
         draft.decision.dialed = dialed.as_ref().ok().map(|(_, address)| *address);
         let address = draft.decision.dialed.filter(|_| upstream.is_none());
-        Ok((dialed, visit.judge(&mut draft, Reach { address, ..reach.clone() })?))
+        let permit = visit.judge(&mut draft, Reach { address, ..reach.clone() })?;
+        draft.approval_for(&permit).map(|_| (dialed, permit))
     });
     let unreachable =
         |error| Refusal::bad_gateway(Reason::DialFailed, format!("cannot reach {reach}: {error}"));
@@ -107,7 +104,9 @@ pub async fn dial(visit: &Visit, reach: &Reach) -> Result<Server, Refusal> {
             let certified = visit.allow(draft, permit, Reason::ProxyDialed)?;
             visit.shared.connections.allow(visit.id, visit.caller.subject, certified.call().clone());
             let stream = match upstream {
-                Some(_) => within_time(tunnel(stream, &certified)).await.map_err(unreachable)?,
+                Some(_) => within_time(tunnel::open(stream, &certified.call().to_string()))
+                    .await
+                    .map_err(unreachable)?,
                 None => stream,
             };
             Ok(Server { stream, _certified: certified })
@@ -129,24 +128,58 @@ async fn to_server(visit: &Visit, draft: &mut Draft, reach: &Reach) -> Result<Di
     let rules: Vec<_> = permit.rules().map(|(_, rule)| rule).collect();
     let record = |cost| record_cost(visit, draft, reach, cost);
     let resolved = names::resolve(&visit.shared, &reach.name, &rules, record).await?;
-    let (mut permits, mut refused) = (Vec::new(), None);
-    for address in resolved.addresses.iter().map(|address| SocketAddr::new(*address, reach.port)) {
+    if resolved.addresses.is_empty() {
+        ask_for_name(visit, draft, reach).await?;
+        return Ok(Err(io::Error::other(resolved.failure.unwrap_or("the name has no address".into()))));
+    }
+    loop {
+        let permits = judge_addresses(visit, draft, reach, &resolved.addresses, permit.waived.is_some())?;
+        let addresses = Vec::from_iter(permits.iter().filter_map(|permit| permit.certified.call().address));
+        let first = visit.judge(draft, permits[0].certified.call().clone())?;
+        draft.decision.dialed = addresses.first().copied();
+        let has_waited = visit.ask(draft, &first).await;
+        draft.decision.dialed = None;
+        if !has_waited? {
+            return Ok(first_to_answer(addresses).await);
+        }
+    }
+}
+
+/// `is_waived` if only a dry run lets the name through.
+///
+/// Returns at least one: those that need no approval, or else those that one approval covers.
+fn judge_addresses(
+    visit: &Visit,
+    draft: &mut Draft,
+    reach: &Reach,
+    addresses: &[IpAddr],
+    is_waived: bool,
+) -> Result<Vec<Permit<Reach>>, Refusal> {
+    let (mut permits, mut refused) =
+        (Vec::new(), Refusal::new(Reason::DnsRefused, "the name has no address"));
+    for address in addresses.iter().map(|address| SocketAddr::new(*address, reach.port)) {
         match visit.judge(draft, Reach { address: Some(address), ..reach.clone() }) {
             Ok(Permit { waived: Some(refusal), .. }) | Err(refusal) if is_special(address.ip()) => {
                 let why = format!("{} is at {}, which only a numeric rule reaches", reach.name, address.ip());
-                let by_rule = refusal.reason != Reason::DefaultDenyUnknown && permit.waived.is_none();
-                refused = Some(if by_rule { refusal } else { Refusal::new(Reason::DnsRefused, why) });
+                let by_rule = refusal.reason != Reason::DefaultDenyUnknown && !is_waived;
+                refused = if by_rule { refusal } else { Refusal::new(Reason::DnsRefused, why) };
             }
-            Ok(permit) => permits.push(permit.certified),
-            Err(refusal) => refused = Some(refusal),
+            Ok(permit) => permits.push(permit),
+            Err(refusal) => refused = refusal,
         }
     }
-    match refused {
-        Some(refusal) if permits.is_empty() => Err(refusal),
-        None if permits.is_empty() => {
-            Ok(Err(io::Error::other(resolved.failure.unwrap_or("the name has no address".into()))))
+    let asking = |permit: &Permit<Reach>| permit.asks.as_ref().map(|_| permit.certificates.clone());
+    let chosen = permits.iter().min_by_key(|permit| permit.asks.is_some()).map(asking).ok_or(refused)?;
+    permits.retain(|permit| asking(permit) == chosen);
+    Ok(permits)
+}
+
+async fn ask_for_name(visit: &Visit, draft: &mut Draft, reach: &Reach) -> Result<Permit<Reach>, Refusal> {
+    loop {
+        let permit = visit.judge(draft, reach.clone())?;
+        if !visit.ask(draft, &permit).await? {
+            return Ok(permit);
         }
-        _ => Ok(first_to_answer(permits.iter().filter_map(|permit| permit.call().address).collect()).await),
     }
 }
 
@@ -157,7 +190,7 @@ async fn to_upstream(
     reach: &Reach,
     (host, port): &(String, u16),
 ) -> Result<Dialed, Refusal> {
-    let permit = visit.judge(draft, reach.clone())?;
+    let permit = ask_for_name(visit, draft, reach).await?;
     let rules: Vec<_> = permit.rules().map(|(_, rule)| rule).collect();
     record_cost(visit, draft, reach, names::charge(&visit.shared, &reach.name, &rules, false)?)?;
     Ok(match visit.shared.names.lookup.find(host).await {
@@ -216,26 +249,6 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
     setsockopt(stream, sockopt::KeepAlive, &true)?;
     setsockopt(stream, sockopt::TcpKeepIdle, &60)?;
     stream.set_nodelay(true)
-}
-
-/// Asks the upstream proxy for a tunnel.
-async fn tunnel(stream: TcpStream, to: &Certified<Reach>) -> io::Result<TcpStream> {
-    let asked = async {
-        let authority = to.call().to_string();
-        let request = Request::connect(&authority).header(HOST, &authority).body(Empty::<&[u8]>::new())?;
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-        let mut driver = JoinSet::new();
-        driver.spawn(connection.with_upgrades());
-        let response = sender.send_request(request).await?;
-        if !response.status().is_success() {
-            return Err(format!("the upstream proxy answered {}", response.status()).into());
-        }
-        match hyper::upgrade::on(response).await?.downcast::<TokioIo<TcpStream>>() {
-            Ok(parts) if parts.read_buf.is_empty() => Ok(parts.io.into_inner()),
-            _ => Err(crate::Failure::from("the upstream proxy spoke before the client")),
-        }
-    };
-    asked.await.map_err(io::Error::other)
 }
 
 async fn within_time<T>(step: impl Future<Output = io::Result<T>>) -> io::Result<T> {

@@ -1,5 +1,6 @@
 //! The proxy: it learns a connection's name from its first bytes, and then joins it to the server or reads it.
 
+mod asks;
 mod body;
 mod connections;
 mod dial;
@@ -15,16 +16,20 @@ mod visit;
 use std::collections::BTreeSet;
 use std::io::Cursor;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 use varek_evidence::Reason;
+use varek_sys::diag::Diag;
 
+pub use self::asks::Asks;
 pub use self::connections::Connections;
 use self::dial::{Reach, Server, dial};
 use self::opening::Opening;
@@ -41,7 +46,7 @@ const TLS_FAILED: &[u8] = &[21, 3, 3, 0, 2, 2, 80];
 
 /// What `proxy inspect` needs.
 pub struct Inspector {
-    trust: Trust,
+    pub trust: Trust,
     signer: Signer,
 }
 
@@ -61,18 +66,28 @@ impl Inspector {
     }
 }
 
-pub async fn serve(shared: Arc<Shared>, listener: TcpListener) {
+pub async fn serve(shared: Arc<Shared>, listener: TcpListener, diag: Diag) {
     static LAST_ID: AtomicU64 = AtomicU64::new(0);
+    // Its connections stay on loopback, where the host's own choice, such as BBR, would only spend time on pacing.
+    let _ = setsockopt(&listener, sockopt::TcpCongestion, &"reno".into());
     loop {
         let Ok((client, source)) = listener.accept().await else {
             // Out of descriptors, most likely; the connection waits in the backlog.
             tokio::time::sleep(Duration::from_millis(20)).await;
             continue;
         };
+        let Some(cookie) = far_end(&diag, &client, source) else { continue };
         let place = Place { shared: shared.clone(), id: LAST_ID.fetch_add(1, Ordering::Relaxed) + 1 };
         let (id, full) = (place.id, shared.connections.count() >= shared.limits.connections);
-        shared.connections.add(id, tokio::spawn(receive(place, client, source, full)).abort_handle());
+        shared.connections.add(id, tokio::spawn(receive(place, client, cookie, full)).abort_handle());
     }
+}
+
+/// The cookie of the socket that made a connection.
+fn far_end(diag: &Diag, client: &TcpStream, source: SocketAddr) -> Option<u64> {
+    let cookie = diag.caller(source, client.local_addr().ok()?)?;
+    // Another socket can connect from that port only once this connection has been reset.
+    client.peer_addr().is_ok().then_some(cookie)
 }
 
 /// A place among the open connections, given up however the connection ends.
@@ -89,14 +104,11 @@ impl Drop for Place {
     }
 }
 
-async fn receive(place: Place, mut client: TcpStream, source: SocketAddr, full: bool) {
+async fn receive(place: Place, mut client: TcpStream, cookie: u64, full: bool) {
     let shared = &place.shared;
-    let Some((destination, caller)) = shared.connections.claim(source).await else { return };
-    // A connection that was reset has freed its port, so the announcement may be of another caller's.
-    if client.peer_addr().is_err() {
-        return;
-    }
-    let visit = Arc::new(Visit { shared: shared.clone(), id: place.id, caller, destination });
+    let Some((destination, caller)) = shared.connections.claim(cookie).await else { return };
+    let socket = shared.rules().has_asks().then(|| client.as_fd().try_clone_to_owned().ok()).flatten();
+    let visit = Arc::new(Visit { shared: shared.clone(), id: place.id, caller, destination, socket });
     if full {
         let why = format!("a run may have {} proxied connections at once", shared.limits.connections);
         visit.refuse(visit.connection_draft(String::new()), Refusal::new(Reason::ProxyLimit, why));
@@ -113,7 +125,8 @@ async fn receive(place: Place, mut client: TcpStream, source: SocketAddr, full: 
         (true, Some(inspector), server) => inspect(visit, inspector, reach, client, said, server).await,
         (_, _, Err(refusal)) => turn_away(client, &said, refusal).await,
         (true, None, Ok(Server { mut stream, .. })) => {
-            if stream.write_all(&said).await.is_err() || splice::join(&client, &stream).await.is_err() {
+            if stream.write_all(&said).await.is_err() || splice::join(&mut client, &mut stream).await.is_err()
+            {
                 shared.connections.explain(visit.id, "error");
             }
         }

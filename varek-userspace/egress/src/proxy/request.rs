@@ -20,8 +20,8 @@ use super::dial::{Reach, Server};
 use super::mcp;
 use super::visit::{Draft, Visit};
 use crate::refusal::Refusal;
-use crate::rules::{Permit, cite};
-use crate::secrets::{names_server, token};
+use crate::rules::{Permit, Rules, cite};
+use crate::secrets::alike;
 use crate::{Action, Stream};
 
 /// Of MCP calls that are being read, beyond the limit of the call at hand.
@@ -112,9 +112,7 @@ impl Inspection<'_> {
         check_overrides(&head)?;
         let url = format!("{scheme}://{reach}{}", target.split('?').next().unwrap_or_default());
         let rules = visit.shared.rules();
-        let layers = rules
-            .layers(visit.caller.subject)
-            .filter(|layers| layers.mcp_urls().any(|ours| alike(ours, &url)));
+        let layers = self.mcp_layers(&rules, &url);
         if layers.is_some() {
             // Calls inside a WebSocket could not be decided.
             head.headers.remove(UPGRADE);
@@ -127,26 +125,40 @@ impl Inspection<'_> {
             draft.decision.action = Action::Mcp;
             whole = Some(self.read_call(draft, layers, &url, &mut head, &mut upload).await?);
         }
+        let tokens = &visit.shared.tokens;
+        if tokens.trusts(&url) {
+            Box::pin(tokens.prepare(&url, &head.headers)).await;
+        }
         let asking = Asking { object: draft.decision.resolved.clone(), mcp: whole.is_some() };
-        let permit = visit.judge(draft, asking)?;
-
-        let limit = limit(&permit, whole.is_some());
-        limit.iter().try_for_each(|limit| limit.check(upload.claimed.load(Ordering::Relaxed)))?;
+        let (permit, limit) = loop {
+            let permit = visit.judge(draft, asking.clone())?;
+            let limit = limit(&permit, whole.is_some());
+            limit.iter().try_for_each(|limit| limit.check(upload.claimed.load(Ordering::Relaxed)))?;
+            if !visit.ask(draft, &permit).await? {
+                break (permit, limit);
+            }
+        };
+        let now = visit.shared.rules();
+        if layers.is_none() && !Arc::ptr_eq(&rules, &now) && self.mcp_layers(&now, &url).is_some() {
+            return Err(mcp::malformed(
+                "a reload made this URL an MCP server's while it waited; send it again",
+            ));
+        }
         let own = permit.rules().find(|(role, _)| *role == Role::Policy && permit.waived.is_none());
         let used = own.and_then(|(_, rule)| rule.options.credential.as_ref());
         let used =
             used.filter(|used| !used.optional || visit.shared.credentials.is_asked_for(used, &head.headers));
-        if layers.is_some()
+        if (layers.is_some() || tokens.trusts(&url))
             && !used.is_some_and(|used| used.header.eq_ignore_ascii_case(AUTHORIZATION.as_str()))
         {
-            check_own_token(&url, &head)?;
+            tokens.check_own(&url, &head.headers)?;
         }
         if let Some(used) = used {
             draft.decision.credential = Some((used.name.clone(), used.header.clone()));
             if head.method == Method::TRACE {
                 return Err(Refusal::new(Reason::CredentialRefused, "TRACE would send the credential back"));
             }
-            visit.shared.credentials.substitute(used, &url, &mut head.headers)?;
+            visit.shared.credentials.substitute(used, &url, &mut head.headers, tokens)?;
         }
 
         let reason = if whole.is_some() { Reason::McpAllowed } else { Reason::RequestAllowed };
@@ -161,6 +173,13 @@ impl Inspection<'_> {
             }
         };
         Ok(Allowed { request: Request::from_parts(head, body), limit, underway: Some(underway) })
+    }
+
+    /// The caller's layers, if they have an MCP rule for this URL.
+    fn mcp_layers<'r>(&self, rules: &'r Rules, url: &str) -> Option<&'r Layers> {
+        rules
+            .layers(self.visit.caller.subject)
+            .filter(|layers| layers.mcp_urls().any(|ours| alike(ours, url)))
     }
 
     async fn read_call(
@@ -204,25 +223,6 @@ fn check_overrides(head: &Parts) -> Result<(), Refusal> {
         let why = format!("the header {name} asks for another method or target; send that request itself");
         Err(Refusal::new(Reason::MalformedRequest, why))
     })
-}
-
-/// A token that the agent brings to an MCP server must not be one for somewhere else.
-fn check_own_token(url: &str, head: &Parts) -> Result<(), Refusal> {
-    for value in head.headers.get_all(AUTHORIZATION) {
-        let value = String::from_utf8_lossy(value.as_bytes());
-        let Some((scheme, sent)) = value.split_once([' ', '\t']) else { continue };
-        if scheme.eq_ignore_ascii_case("bearer") && token::looks_like_jwt(sent.trim()) {
-            let refuse =
-                |why| Refusal::new(Reason::CredentialRefused, format!("the agent's own bearer token {why}"));
-            token::check(sent.trim(), |claimed| names_server(claimed, url)).map_err(refuse)?;
-        }
-    }
-    Ok(())
-}
-
-/// Whether a server might take these for one URL.
-fn alike(one: &str, other: &str) -> bool {
-    one.trim_end_matches('/').eq_ignore_ascii_case(other.trim_end_matches('/'))
 }
 
 /// The least that any layer's deciding rule allows.

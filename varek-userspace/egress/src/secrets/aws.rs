@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 use time::OffsetDateTime;
 use zeroize::Zeroizing;
 
-use super::client::Client;
 use super::{Secret, Stores};
 use crate::{Failure, sha256};
 
@@ -106,7 +105,7 @@ async fn keys(stores: &mut Stores) -> Result<Keys, Failure> {
         let lacking = || format!("{} has no keys in its [default] profile", path.display()).into();
         return named_keys(|name| default_profile(&text, name)).ok_or_else(lacking);
     }
-    match conf.get("aws_imds") {
+    match conf.get("aws_imds").map(str::to_lowercase).as_deref() {
         None | Some("off" | "no" | "false") => named_keys(|name| std::env::var(name).ok()).ok_or_else(|| {
             format!("there are no AWS keys in the environment; {}", conf.missing("aws_credentials_file"))
                 .into()
@@ -117,6 +116,8 @@ async fn keys(stores: &mut Stores) -> Result<Keys, Failure> {
 }
 
 fn named_keys(get: impl Fn(&str) -> Option<String>) -> Option<Keys> {
+    // As for AWS's own tools, an empty value is none.
+    let get = |name| get(name).filter(|value| !value.is_empty());
     Some(Keys {
         access_key_id: get("AWS_ACCESS_KEY_ID")?,
         secret_access_key: get("AWS_SECRET_ACCESS_KEY")?.into(),
@@ -128,7 +129,7 @@ fn default_profile(text: &str, wanted: &str) -> Option<String> {
     let mut inside = true;
     text.lines().map(str::trim).find_map(|line| {
         if line.starts_with('[') {
-            inside = line == "[default]";
+            inside = line[1..].split(']').next().map(str::trim) == Some("default");
         }
         let (key, value) = line.split_once('=')?;
         (inside && key.trim().eq_ignore_ascii_case(wanted)).then(|| value.trim().to_owned())
@@ -136,9 +137,9 @@ fn default_profile(text: &str, wanted: &str) -> Option<String> {
 }
 
 /// The instance's role, through version 2 of the metadata service.
-async fn role_keys(stores: &Stores, url: &str) -> Result<Keys, Failure> {
+async fn role_keys(stores: &mut Stores, url: &str) -> Result<Keys, Failure> {
     const ROLES: &str = "/latest/meta-data/iam/security-credentials/";
-    let client = Client::new(url, None, stores.lookup.clone())?;
+    let client = stores.any_client(url, None)?;
     let ask = async |method, path: &str, header, value: &[u8]| {
         let reply = client.send(client.request(method, path).header(header, value), String::new()).await?;
         match reply.status.is_success() {

@@ -1,7 +1,6 @@
-//! One HTTP exchange with a store. Redirects are not followed, so a token goes nowhere else.
+//! One HTTP exchange with a store or an issuer. Redirects are not followed, so a token goes nowhere else.
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,14 +12,29 @@ use hyper::{Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use varek_policy::is_special;
 use zeroize::Zeroizing;
 
 use crate::names::Lookup;
-use crate::tls::Trust;
-use crate::{Failure, Stream};
+use crate::{Failure, Stream, tunnel};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 const MAX_REPLY: usize = 1 << 20;
+
+/// How a server is reached.
+#[derive(Clone)]
+pub struct Way {
+    lookup: Arc<Lookup>,
+    pub upstream: Option<(String, u16)>,
+    /// Whether it may be on loopback, or at another address that only a numeric rule would reach.
+    pub reaches_special: bool,
+}
+
+impl Way {
+    pub fn new(lookup: Arc<Lookup>) -> Self {
+        Self { lookup, upstream: None, reaches_special: true }
+    }
+}
 
 pub struct Client {
     pub authority: String,
@@ -29,37 +43,42 @@ pub struct Client {
     host: String,
     port: u16,
     tls: Option<TlsConnector>,
-    lookup: Arc<Lookup>,
+    way: Way,
 }
 
 impl Client {
-    /// A store that holds secrets: `https`, or `http` on this host's loopback.
-    pub fn secure(url: &str, bundle: Option<&Path>, lookup: Arc<Lookup>) -> Result<Self, Failure> {
-        let client = Self::new(url, bundle, lookup)?;
-        let local = client.host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
-        if client.tls.is_none() && !local {
-            return Err(format!("{url} must use https, or a loopback address").into());
-        }
-        Ok(client)
-    }
-
-    pub fn new(url: &str, bundle: Option<&Path>, lookup: Arc<Lookup>) -> Result<Self, Failure> {
-        let malformed = || format!("{url} is not an http or https URL");
-        let uri: Uri = url.parse().map_err(|_| malformed())?;
+    /// `trust` is called only for `https`. No message repeats the URL, which could hold a password.
+    pub fn new(
+        url: &str,
+        trust: impl FnOnce() -> Result<TlsConnector, Failure>,
+        way: Way,
+    ) -> Result<Self, Failure> {
+        const MALFORMED: &str =
+            "the server's address must be an http or https URL, with no user and no query";
+        let uri: Uri = url.parse().map_err(|_| MALFORMED)?;
+        let authority = uri.authority().filter(|_| uri.query().is_none()).ok_or(MALFORMED)?;
         let (tls, default_port) = match uri.scheme_str() {
-            Some("https") => (Some(Trust::load(bundle)?.connector), 443),
+            Some("https") => (Some(trust()?), 443),
             Some("http") => (None, 80),
-            _ => return Err(malformed().into()),
+            _ => return Err(MALFORMED.into()),
         };
-        let authority = uri.authority().ok_or_else(malformed)?;
+        let port = match authority.as_str().strip_prefix(authority.host()) {
+            Some("") => default_port,
+            _ => authority.port_u16().filter(|_| !authority.as_str().contains('@')).ok_or(MALFORMED)?,
+        };
         Ok(Self {
             authority: authority.to_string(),
             base: uri.path().trim_end_matches('/').into(),
             host: authority.host().trim_matches(['[', ']']).to_lowercase(),
-            port: authority.port_u16().unwrap_or(default_port),
+            port,
             tls,
-            lookup,
+            way,
         })
+    }
+
+    /// Whether nobody on the network can read what is sent: it is `https`, or stays on this host's loopback.
+    pub fn is_private(&self) -> bool {
+        self.tls.is_some() || self.host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
     }
 
     pub fn request(&self, method: &str, path: &str) -> Builder {
@@ -75,10 +94,8 @@ impl Client {
     }
 
     async fn exchange(&self, request: Request<Full<Bytes>>) -> Result<Reply, Failure> {
-        let found = self.lookup.find(&self.host).await?.addresses;
-        let addresses: Vec<_> =
-            found.into_iter().map(|address| SocketAddr::new(address, self.port)).collect();
-        let socket = TcpStream::connect(&addresses[..]).await?;
+        let socket = self.connect().await?;
+        let is_from_special = self.way.upstream.is_none() && is_special(socket.peer_addr()?.ip());
         let stream: Box<dyn Stream> = match &self.tls {
             Some(tls) => Box::new(tls.connect(self.host.clone().try_into()?, socket).await?),
             None => Box::new(socket),
@@ -87,15 +104,37 @@ impl Client {
         let reply = async move {
             let (head, body) = sender.send_request(request).await?.into_parts();
             let body = Limited::new(body, MAX_REPLY).collect().await?.to_bytes();
-            Ok(Reply { status: head.status, body: Zeroizing::new(body.into()) })
+            Ok(Reply { status: head.status, body: Zeroizing::new(body.into()), is_from_special })
         };
         tokio::join!(reply, connection).0
+    }
+
+    async fn connect(&self) -> Result<TcpStream, Failure> {
+        let Way { lookup, upstream, reaches_special } = &self.way;
+        let (host, port) = upstream.as_ref().map_or((&self.host, self.port), |(host, port)| (host, *port));
+        let mut found = lookup.find(host).await?.addresses;
+        if found.is_empty() {
+            return Err(format!("{host} has no address").into());
+        }
+        found.retain(|address| *reaches_special || upstream.is_some() || !is_special(*address));
+        let is_special_number = !reaches_special && self.host.parse().is_ok_and(is_special);
+        if found.is_empty() || is_special_number {
+            return Err("it is at a loopback, link-local or metadata address".into());
+        }
+        let addresses = Vec::from_iter(found.into_iter().map(|address| SocketAddr::new(address, port)));
+        let socket = TcpStream::connect(&addresses[..]).await?;
+        let name = if self.host.contains(':') { format!("[{}]", self.host) } else { self.host.clone() };
+        Ok(match upstream {
+            Some(_) => tunnel::open(socket, &format!("{name}:{}", self.port)).await?,
+            None => socket,
+        })
     }
 }
 
 pub struct Reply {
     pub status: StatusCode,
     pub body: Zeroizing<Vec<u8>>,
+    pub is_from_special: bool,
 }
 
 impl Reply {

@@ -3,8 +3,10 @@
 mod aws;
 mod client;
 mod conf;
+mod fetcher;
 mod lease;
-pub mod token;
+mod resource;
+mod token;
 mod vault;
 
 use std::collections::HashMap;
@@ -19,11 +21,15 @@ use varek_policy::{Credential, CredentialUse, Store};
 use zeroize::Zeroizing;
 
 use self::client::Client;
+pub use self::client::Way;
 use self::conf::Conf;
+pub use self::fetcher::Fetcher;
 pub use self::lease::keep_leases;
-use self::vault::{Lease, Vault};
+pub use self::token::Tokens;
+use self::vault::{Fields, Lease, Vault};
 use crate::names::Lookup;
 use crate::refusal::Refusal;
+use crate::tls::Trust;
 use crate::{Failure, Placeholder, Ready, lock};
 
 const MAX_VALUE: usize = 8192;
@@ -34,6 +40,7 @@ pub type Secret = Zeroizing<String>;
 #[derive(Default)]
 pub struct Credentials {
     held: Mutex<HashMap<String, Held>>,
+    /// Each with the path that it was read at.
     leases: Mutex<Vec<(String, Arc<Lease>)>>,
 }
 
@@ -47,6 +54,8 @@ struct Held {
 pub struct Stores {
     conf_path: Option<PathBuf>,
     lookup: Arc<Lookup>,
+    /// By path. Each read of a dynamic secret makes a new one, and its fields belong together.
+    from_vault: HashMap<String, Fields>,
     ready: Ready,
 }
 
@@ -58,10 +67,10 @@ impl Credentials {
         conf_path: Option<PathBuf>,
         lookup: Arc<Lookup>,
     ) -> Result<Ready, Failure> {
-        let mut stores = Stores { conf_path, lookup, ready: Ready::default() };
+        let mut stores = Stores { conf_path, lookup, from_vault: HashMap::new(), ready: Ready::default() };
         for credential in declared {
             let name = &credential.name;
-            let value = self.read(&mut stores, credential).await.and_then(|value| usable(credential, value));
+            let value = self.read(&mut stores, credential).await.and_then(usable);
             let value = value.map_err(|error| format!("cannot fetch the credential `{name}`: {error}"))?;
             let random = base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(crate::random::<32>()?);
             let (placeholder, mut variables) =
@@ -87,12 +96,25 @@ impl Credentials {
                 Ok(std::env::var(name).map_err(|_| format!("{name} is not set to text"))?.into())
             }
             Store::Vault { path, field } => {
-                let (value, lease) = Vault::open(stores)?.read(path, field).await;
-                lock(&self.leases).extend(lease.map(|lease| (credential.name.clone(), Arc::new(lease))));
-                value
+                let path = vault_path(path);
+                if !stores.from_vault.contains_key(path) {
+                    let (fields, lease) = Vault::open(stores)?.read(path).await?;
+                    lock(&self.leases).extend(lease.map(|lease| (path.into(), Arc::new(lease))));
+                    stores.from_vault.insert(path.into(), fields);
+                }
+                let value = stores.from_vault[path].get(field).cloned();
+                value.ok_or_else(|| format!("Vault's secret at {path} has no text field `{field}`").into())
             }
             Store::AwsSm(arn) => aws::read(stores, arn).await,
         }
+    }
+
+    /// Each value that is bound to a server must be a token for it.
+    pub fn check_audiences(&self, tokens: &Tokens) -> Result<(), String> {
+        lock(&self.held).iter().try_for_each(|(name, held)| {
+            held.check_audience(tokens)
+                .map_err(|why| format!("cannot use the credential `{name}`: its value {why}"))
+        })
     }
 
     /// Puts the value where the header holds just the placeholder. `url` is the request's, without its query.
@@ -101,6 +123,7 @@ impl Credentials {
         used: &CredentialUse,
         url: &str,
         headers: &mut HeaderMap,
+        tokens: &Tokens,
     ) -> Result<(), Refusal> {
         let refuse = |why: &str| {
             Refusal::new(Reason::CredentialRefused, format!("the credential `{}` {why}", used.name))
@@ -113,7 +136,7 @@ impl Credentials {
         if held.declared.audience.as_ref().is_some_and(|audience| !names_server(audience, url)) {
             return Err(refuse("is for another server"));
         }
-        check_audience(&held.declared, &held.value).map_err(refuse)?;
+        held.check_audience(tokens).map_err(|why| refuse(&why))?;
 
         let scheme = used.scheme.as_ref().map(|scheme| format!("{scheme} ")).unwrap_or_default();
         let header = HeaderName::try_from(&used.header).map_err(|_| refuse("names no valid header"))?;
@@ -136,7 +159,9 @@ impl Credentials {
 
     /// Whether the header mentions the placeholder at all.
     pub fn is_asked_for(&self, used: &CredentialUse, headers: &HeaderMap) -> bool {
-        let start = format!("varek_ph_{}_", used.name);
+        // The start alone could be that of a credential with a longer name.
+        let known = lock(&self.held).get(&used.name).map(|held| held.placeholder.clone());
+        let start = known.unwrap_or_else(|| format!("varek_ph_{}_", used.name));
         headers
             .get_all(&used.header)
             .iter()
@@ -153,21 +178,34 @@ pub fn names_server(written: &str, url: &str) -> bool {
     varek_policy::server_url(written).is_ok_and(|written| written == url)
 }
 
-fn usable(credential: &Credential, value: Secret) -> Result<Secret, Failure> {
+fn usable(value: Secret) -> Result<Secret, Failure> {
     if !(1..=MAX_VALUE).contains(&value.len()) {
         return Err(format!("a value has 1 to {MAX_VALUE} bytes, and this has {}", value.len()).into());
     }
     if value.bytes().any(|byte| byte.is_ascii_control() && byte != b'\t') {
         return Err("its value has a line break or another control character".into());
     }
-    check_audience(credential, &value).map_err(|why| format!("its value {why}"))?;
     Ok(value)
 }
 
-fn check_audience(credential: &Credential, value: &str) -> Result<(), &'static str> {
-    let Some(audience) = credential.audience.as_ref().filter(|_| !credential.opaque) else { return Ok(()) };
-    let url = varek_policy::server_url(audience).map_err(|_| "has no URL as its audience")?;
-    token::check(value, |claimed| names_server(claimed, &url))
+/// Whether a server might take these for one URL.
+pub fn alike(one: &str, other: &str) -> bool {
+    one.trim_end_matches('/').eq_ignore_ascii_case(other.trim_end_matches('/'))
+}
+
+fn vault_path(written: &str) -> &str {
+    written.trim_start_matches('/')
+}
+
+impl Held {
+    /// The error continues a sentence that starts with the value.
+    fn check_audience(&self, tokens: &Tokens) -> Result<(), String> {
+        let Some(audience) = &self.declared.audience else { return Ok(()) };
+        match self.declared.opaque {
+            true => tokens.check_not_users(&self.value),
+            false => tokens.check(&self.value, &varek_policy::server_url(audience)?),
+        }
+    }
 }
 
 impl Stores {
@@ -177,10 +215,19 @@ impl Stores {
         Ok(conf)
     }
 
+    /// For a store that holds secrets.
     fn client(&mut self, url: &str, bundle: Option<PathBuf>) -> Result<Client, Failure> {
-        let client = Client::secure(url, bundle.as_deref(), self.lookup.clone());
-        self.ready.trusted_files.extend(bundle);
-        client
+        let client = Some(self.any_client(url, bundle)?).filter(Client::is_private);
+        client.ok_or_else(|| format!("{url} must use https, or a loopback address").into())
+    }
+
+    fn any_client(&mut self, url: &str, bundle: Option<PathBuf>) -> Result<Client, Failure> {
+        let trust = || {
+            let trust = Trust::load(bundle.as_deref())?;
+            self.ready.trusted_files.push(trust.path);
+            Ok(trust.connector)
+        };
+        Client::new(url, trust, Way::new(self.lookup.clone()))
     }
 
     fn read_secret(&mut self, path: &Path) -> Result<Secret, Failure> {

@@ -1,5 +1,6 @@
 //! HashiCorp Vault: KV 1 and 2, and secrets under lease.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use hyper::StatusCode;
@@ -10,6 +11,9 @@ use zeroize::Zeroizing;
 use super::client::{Client, Reply};
 use super::{Secret, Stores};
 use crate::Failure;
+
+/// The fields of a secret that are text.
+pub type Fields = HashMap<String, Secret>;
 
 pub struct Vault {
     client: Client,
@@ -44,23 +48,20 @@ impl Vault {
         Ok(Arc::new(Self { client: stores.client(address, conf.file("vault_ca"))?, token }))
     }
 
-    /// Reads `/v1/PATH`. A lease comes back even when the field does not, so that it can be revoked.
-    pub async fn read(self: Arc<Self>, path: &str, field: &str) -> (Result<Secret, Failure>, Option<Lease>) {
-        let reply = self.call("GET", path.trim_start_matches('/'), String::new()).await;
+    /// Reads `/v1/PATH`: its fields, and its lease if it has one.
+    pub async fn read(self: Arc<Self>, path: &str) -> Result<(Fields, Option<Lease>), Failure> {
         let Answer { mut data, lease_id: id, lease_duration: seconds, renewable } =
-            match reply.and_then(|reply| reply.json()) {
-                Ok(answer) => answer,
-                Err(error) => return (Err(error), None),
-            };
+            self.call("GET", path, String::new()).await?.json()?;
         if data["data"].is_object() && data["metadata"].is_object() {
             data = data["data"].take();
         }
-        let value = match data.get_mut(field).map(Value::take) {
-            Some(Value::String(text)) => Ok(Zeroizing::new(text)),
-            _ => Err(format!("Vault's secret at {path} has no text field `{field}`").into()),
+        let text = |(name, value): (&String, &mut Value)| match value.take() {
+            Value::String(text) => Some((name.clone(), Zeroizing::new(text))),
+            _ => None,
         };
+        let fields = data.as_object_mut().into_iter().flatten().filter_map(text).collect();
         // KV 1 gives a duration as a hint, but no lease.
-        (value, (!id.is_empty()).then(|| Lease { vault: self, id, seconds, renewable }))
+        Ok((fields, (!id.is_empty()).then(|| Lease { vault: self, id, seconds, renewable })))
     }
 
     async fn call(&self, method: &str, path: &str, body: String) -> Result<Reply, Failure> {
@@ -71,6 +72,7 @@ impl Vault {
             status if status.is_success() => return Ok(reply),
             StatusCode::FORBIDDEN => "; check the token and its policy",
             StatusCode::NOT_FOUND => "; a KV 2 path has `data/` after its mount",
+            StatusCode::TEMPORARY_REDIRECT => "; set `vault_addr` to the active node",
             _ => "",
         };
         Err(format!("Vault answered {} for {path}{advice}", reply.status).into())

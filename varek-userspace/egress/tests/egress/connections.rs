@@ -1,7 +1,8 @@
 //! Connections, decided by name.
 
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
+use std::os::fd::{AsFd, AsRawFd};
 
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -27,6 +28,16 @@ fn the_server_name_is_decided_and_the_bytes_are_left_alone() {
     run.take(
         |event| matches!(event, Event::ProxyClose { proxy_conn, .. } if *proxy_conn == decision.proxy_conn),
     );
+}
+
+#[test]
+fn the_end_of_a_long_burst_arrives_and_short_messages_follow_it() {
+    let server = Server::https();
+    let run = Setup::new().start(&policy("on", &[&server], ""));
+    let mut client = run.end_to_end("api.test", &server);
+    let body = Vec::from_iter(0..=250).repeat(160_001);
+    assert!(client.request("POST /long", "", &body).body == body);
+    assert_eq!(client.get("/short").unwrap().text(), "ok");
 }
 
 #[test]
@@ -245,19 +256,34 @@ fn a_dry_run_lets_through_all_but_what_the_ceiling_refuses() {
 }
 
 #[test]
-fn a_reset_connection_cannot_take_the_announcement_of_its_ports_next_user() {
+fn a_connection_cannot_take_the_announcement_of_its_ports_earlier_or_later_user() {
+    use nix::sys::socket::{self, AddressFamily, SockFlag, SockType, SockaddrStorage, sockopt};
     let server = Server::http();
     let run = Setup::new().start(&policy("on", &[&server], ""));
-    let opening = hello(&[names(&["api.test"])], 4000);
-    let mut stranger = TcpStream::connect(run.proxy).unwrap();
-    let source = stranger.local_addr().unwrap();
-    stranger.write_all(&opening).unwrap();
-    let at_once = nix::libc::linger { l_onoff: 1, l_linger: 0 };
-    nix::sys::socket::setsockopt(&stranger, nix::sys::socket::sockopt::Linger, &at_once).unwrap();
-    drop(stranger);
-    run.egress.register(source, ([198, 18, 0, 1], server.port).into(), AGENT).unwrap();
+    let connect = |from: SocketAddr, target: &str| {
+        let fd = socket::socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None).unwrap();
+        socket::setsockopt(&fd, sockopt::Linger, &nix::libc::linger { l_onoff: 1, l_linger: 0 }).unwrap();
+        socket::bind(fd.as_raw_fd(), &SockaddrStorage::from(from)).unwrap();
+        let mut stream = TcpStream::from(fd);
+        if !target.is_empty() {
+            socket::connect(stream.as_raw_fd(), &SockaddrStorage::from(run.proxy)).unwrap();
+            write!(stream, "GET {target} HTTP/1.1\r\nHost: api.test:{}\r\n\r\n", server.port).unwrap();
+        }
+        stream
+    };
+    let announce = |stream: &TcpStream| {
+        run.egress.register(stream.as_fd(), ([198, 18, 0, 1], server.port).into(), AGENT).unwrap()
+    };
+    // As when the backlog is full: the agent's connect is announced, and given up before it arrives.
+    let given_up = connect(([127, 0, 0, 77], 0).into(), "");
+    let source = given_up.local_addr().unwrap();
+    announce(&given_up);
+    drop(given_up);
+    assert!(Client::new(connect(source, "/later"), "api.test", server.port).is_closed());
 
-    assert_eq!(run.plain(&server).get("/yes").unwrap().status(), 200);
-    assert_eq!(server.connections(), 1);
+    drop(connect(source, "/earlier"));
+    let own = connect(source, "/yes");
+    announce(&own);
+    assert_eq!(Client::new(own, "api.test", server.port).reply().unwrap().status(), 200);
     server.received_only(&["/yes"]);
 }

@@ -8,3 +8,4 @@ mod mcp;
 mod names;
 mod requests;
 mod stores;
+mod tokens;

@@ -7,15 +7,15 @@ use serde_json::{Value, json};
 use crate::credentials::bearer;
 use crate::harness::*;
 
-const JSON: &str = "Content-Type: application/json\r\n";
-const READ: &str =
+pub const JSON: &str = "Content-Type: application/json\r\n";
+pub const READ: &str =
     r#"{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{"name":"read","arguments":{"name":1}}}"#;
 const RULES: &str = "deny mcp https://api.test:PORT/mcp tools/call delete\nallow mcp https://api.test:PORT/mcp tools/call re*\n\
     allow mcp https://api.test:PORT/mcp notifications/* max_body=99\nallow mcp https://api.test:PORT/mcp resources/read file:///a/*\n\
     allow request * https://api.test:PORT/**\nallow request * https://api.test:PORT/**?**";
-const FAR_FUTURE: u64 = 1 << 40;
+pub const FAR_FUTURE: u64 = 1 << 40;
 
-fn post(run: &Run, server: &Server, headers: &str, body: &str) -> Message {
+pub fn post(run: &Run, server: &Server, headers: &str, body: &str) -> Message {
     run.inspected("api.test", server).request("POST /mcp", headers, body.as_bytes())
 }
 
@@ -140,7 +140,7 @@ fn a_credential_with_an_audience_must_be_a_token_for_it() {
         ))
     };
     let bad = [
-        ("plain".into(), "not a JWT"),
+        ("plain".into(), "JWT"),
         (unsigned(&url, 1), "expired"),
         (unsigned("https://evil.test/", FAR_FUTURE), "another"),
     ];
@@ -160,13 +160,26 @@ fn a_credential_with_an_audience_must_be_a_token_for_it() {
 #[test]
 fn the_agents_own_token_must_be_for_this_server() {
     let server = Server::https();
-    let run = Setup::new().start(&policy("inspect", &[&server], RULES));
     let url = format!("https://api.test:{}/mcp", server.port);
+    let users = unsigned(&url, FAR_FUTURE + 1);
+    let run = Setup { user_token: Some(users.clone()), ..Setup::new() }.start(&policy(
+        "inspect",
+        &[&server],
+        RULES,
+    ));
     let status =
         |token: &str| post(&run, &server, &format!("{JSON}Authorization: bearer {token}\r\n"), READ).status();
-    for token in [unsigned(&url, 1), unsigned("https://evil.test/mcp", FAR_FUTURE), "e30.x.y".into()] {
+    for (token, why) in [
+        (unsigned(&url, 1), "expired"),
+        (unsigned("https://evil.test/mcp", FAR_FUTURE), "another audience"),
+        (users, "the user's"),
+        ("e30.x.y".into(), "JWT"),
+        (String::new(), "malformed"),
+        ("one two".into(), "malformed"),
+        ("one\r\nAuthorization: Bearer two".into(), "two Authorization"),
+    ] {
         assert_eq!(status(&token), 403);
-        run.refused("credential_refused");
+        assert!(run.refused("credential_refused").detail.unwrap().contains(why), "{why}");
     }
     server.received_only(&[]);
     assert_eq!([status(&unsigned(&url, FAR_FUTURE)), status("an-opaque-key")], [200; 2]);

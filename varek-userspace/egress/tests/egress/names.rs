@@ -1,6 +1,7 @@
 //! The stub resolver, and the warden's view. The addresses in 192.0.2.0/24 are answers only; nothing dials them.
 
 use std::net::UdpSocket;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use hickory_proto::rr::RecordType::{A, AAAA, TXT};
@@ -111,7 +112,7 @@ fn a_confined_subject_cannot_use_the_agents_wildcard() {
     );
     let [agent, tool] = [0, 1].map(|subject| {
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-        run.egress.register_asker(socket.local_addr().unwrap(), Caller { subject, ..AGENT }).unwrap();
+        run.egress.register_asker(socket.as_fd(), Caller { subject, ..AGENT }).unwrap();
         socket
     });
     assert_eq!([run.ask_from(&tool, "a.wild.test", A), run.ask("a.wild.test", A)], [NONE; 2]);
@@ -171,19 +172,22 @@ fn a_lookup_is_recorded_though_the_run_ends_before_its_answer() {
 }
 
 #[test]
-fn old_askers_are_forgotten_and_lose_their_rights() {
+fn an_asker_keeps_its_port_until_it_is_forgotten_and_loses_its_rights() {
     let setup = Setup::new();
     setup.dns.set("a.wild.test", &["192.0.2.1"]);
     let policy =
         "allow host *.wild.test acknowledge=dns-channel\nallow exec /usr/bin/true subagent=tool confined";
     let run = setup.start(policy);
-    let [old, new] = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
-    let others = (0..=u16::MAX).map(|port| ([127, 0, 0, 2], port).into());
-    for source in old.local_addr().into_iter().chain(others).chain(new.local_addr()) {
-        run.egress.register_asker(source, AGENT).unwrap();
-    }
-    // Orders are carried out in turn, so this one's report follows them all.
-    run.egress.reload(run.setup.subjects(policy)).unwrap();
-    run.take(|event| *event == Event::Reloaded);
-    assert_eq!([&old, &new].map(|socket| run.ask_from(socket, "a.wild.test", A)), [NONE, "192.0.2.1"]);
+    let announced = || {
+        let socket = UdpSocket::bind("127.0.0.78:0").unwrap();
+        run.egress.register_asker(socket.as_fd(), AGENT).unwrap();
+        socket
+    };
+    let closed = announced().local_addr().unwrap();
+    let old = announced();
+    assert_eq!(run.ask_from(&old, "a.wild.test", A), "192.0.2.1");
+    assert!(UdpSocket::bind(closed).is_err(), "a known asker's port can be taken");
+
+    let new = (0..300).map(|_| announced()).last().unwrap();
+    assert_eq!([&new, &old].map(|socket| run.ask_from(socket, "a.wild.test", A)), ["192.0.2.1", NONE]);
 }

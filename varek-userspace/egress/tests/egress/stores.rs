@@ -35,7 +35,9 @@ fn vault(renews: bool) -> Server {
             ("GET", "/v1/secret/data/app") => {
                 (200, json!({ "data": { "data": { "key": VALUE }, "metadata": { "version": 2 } } }))
             }
-            ("GET", "/v1/database/creds/app") => (200, lease(json!({ "password": VALUE }))),
+            ("GET", "/v1/database/creds/app") => {
+                (200, lease(json!({ "username": "v-app", "password": VALUE })))
+            }
             ("PUT", "/v1/sys/leases/renew") if body["lease_id"] == LEASE && renews => {
                 (200, lease(Value::Null))
             }
@@ -110,6 +112,37 @@ fn a_lease_is_renewed_and_is_revoked_with_the_run_or_at_its_end() {
     assert_eq!(revocations(&vault), 1);
     drop(start());
     assert_eq!(revocations(&vault), 2);
+}
+
+#[test]
+fn fields_of_one_path_come_from_one_read_under_one_lease() {
+    let (vault, server) = (vault(true), Server::https());
+    let second = "credential user from vault:database/creds/app#username";
+    let run =
+        with_vault(&vault, TOKEN).start(&carrying("vault:database/creds/app#password", &[&server], second));
+    assert_eq!(run.ready.placeholders.len(), 2);
+    drop(run);
+    let reads = vault.requests().iter().filter(|request| request.word(0) == "GET").count();
+    assert_eq!((reads, revocations(&vault)), (1, 1));
+}
+
+#[test]
+fn a_stores_address_with_a_password_or_a_bad_port_is_refused_and_not_repeated() {
+    let vault = vault(true);
+    for address in [
+        format!("me:hunter2@other.test:{}", vault.port),
+        "other.test:99999".into(),
+        "other.test/?hunter2".into(),
+    ] {
+        let setup = with_vault(&vault, TOKEN);
+        setup.write(
+            "secrets.conf",
+            &format!("vault_addr https://{address}\nvault_token_file token\nvault_ca bundle.pem"),
+        );
+        let error = fetched(setup, "vault:kv/app#key").unwrap_err();
+        assert!(error.contains("no user") && !error.contains("hunter2"), "{error}");
+    }
+    assert_eq!(vault.connections(), 0);
 }
 
 #[test]

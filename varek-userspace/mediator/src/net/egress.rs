@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV4, SocketAddrV6};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
 use nix::Result;
 use nix::errno::Errno;
@@ -14,10 +14,7 @@ use varek_sys::mediate::sockets;
 
 use super::socket::Socket;
 use crate::judge::Claim;
-use crate::request::{Reply, Request, lock};
-
-/// More than the resolver remembers, with those on their way to it.
-const HELD_ASKERS: usize = 1024;
+use crate::request::{Reply, Request};
 
 /// The mediator's way to the egress process. It is called from the same threads as [`crate::Recorder`].
 pub trait Egress: Send + Sync {
@@ -29,14 +26,18 @@ pub trait Egress: Send + Sync {
     /// Once this is true, nothing is allowed by name or handed over.
     fn is_gone(&self) -> bool;
 
-    /// Says whose socket, at `source`, has connected to the proxy or the resolver, and where it asked to go.
-    fn announce(&self, source: SocketAddr, destination: SocketAddr, visitor: Visitor) -> io::Result<()>;
+    /// Says whose socket has connected to the proxy, and where it asked to go.
+    fn announce(&self, socket: BorrowedFd, destination: SocketAddr, visitor: Visitor) -> io::Result<()>;
+
+    /// Says whose socket has connected to the resolver.
+    fn announce_asker(&self, socket: BorrowedFd, visitor: Visitor) -> io::Result<()>;
 }
 
-/// Where the egress process listens in the run's network, and for what.
+/// Where the egress process listens in the run's network, and for what. A shared network has no doors.
+#[derive(Default)]
 pub struct Doors {
-    pub resolver: SocketAddr,
-    pub proxy: SocketAddrV4,
+    pub resolver: Option<SocketAddr>,
+    pub proxy: Option<SocketAddrV4>,
     pub proxied_ports: Vec<u16>,
     /// In a dry run numeric rules allow everything, and names must reach the proxy all the same.
     pub is_dry: bool,
@@ -48,6 +49,8 @@ pub struct Holders {
     pub names: Vec<String>,
     /// The address was made up for a proxied name, so it must never be dialled.
     pub is_synthetic: bool,
+    /// The hooks know of these names, and can decide by them.
+    pub is_in_kernel: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -60,8 +63,8 @@ pub struct Visitor {
 
 /// What becomes of a connect to an outside address.
 pub(super) enum Route {
-    /// No name holds the address, so the numeric rules decide as in any run.
-    Numeric,
+    /// Decided as in any run: no name holds the address, or the hooks know which do.
+    Plain,
     Named(Vec<String>),
     Proxy,
     /// Refused, whatever the rules say.
@@ -73,18 +76,20 @@ pub(super) enum Route {
 impl Request<'_> {
     pub(super) fn route(&self, socket: &Socket, to: SocketAddr) -> Route {
         let Some(egress) = self.run.network.egress.as_ref().filter(|_| !is_special(to.ip())) else {
-            return Route::Numeric;
+            return Route::Plain;
         };
         let (doors, by_number) = (egress.doors(), self.allows(Question::Connect(to)));
-        let Holders { names, is_synthetic } = egress.holders(to.ip(), by_number);
+        let Holders { names, is_synthetic, is_in_kernel } = egress.holders(to.ip(), by_number);
         let is_proxied = doors.proxied_ports.contains(&to.port());
         if is_synthetic {
             return if is_proxied && socket.is_stream() { Route::Proxy } else { Route::Nowhere };
         }
+        let dial = Question::Dial { address: to, names: &names };
         if is_proxied {
-            let verdict = self.policy.solver.decide(&Question::Dial { address: to, names: &names }).verdict;
+            // A rule that asks about the address takes the connect from the proxy only by being answered.
+            let by_number = by_number && (!self.asks(&Question::Connect(to)) || self.asks(&dial));
             let is_direct = by_number && (!doors.is_dry || names.is_empty());
-            match verdict {
+            match self.at_best(dial) {
                 Verdict::Unsatisfied => {}
                 _ if is_direct => {}
                 _ if socket.is_stream() => return Route::Proxy,
@@ -93,7 +98,10 @@ impl Request<'_> {
                 Verdict::Unknown => {}
             }
         }
-        if names.is_empty() { Route::Numeric } else { Route::Named(names) }
+        // A hook cannot wait for an answer.
+        let is_plain =
+            names.is_empty() || (is_in_kernel && !self.asks(&dial) && !self.asks(&Question::Connect(to)));
+        if is_plain { Route::Plain } else { Route::Named(names) }
     }
 
     /// Decides an address together with the names that hold it.
@@ -106,7 +114,7 @@ impl Request<'_> {
     ) -> Result<R> {
         let text = address.to_string();
         let claim = Claim::new(action, b"", text.as_bytes(), Question::Dial { address, names });
-        // The hooks know no names, and they are what decides an addressed send on `bpf`.
+        // As in the hooks, a name cannot allow an addressed send.
         let unless_numeric = match &self.run.network.egress {
             _ if action == Action::Send => Some(Reason::DefaultDenyUnknown),
             Some(egress) if !egress.is_gone() => None,
@@ -134,7 +142,7 @@ impl Request<'_> {
             // A socket that has been swapped for one of the host's would find the host's loopback.
             return Err(self.refuse_connect(to, Reason::UnsupportedCall));
         }
-        let proxy = egress.doors().proxy;
+        let proxy = egress.doors().proxy.ok_or(Errno::ECONNREFUSED)?;
         let proxy = if socket.domain == libc::AF_INET6 {
             // This fails on a bound socket, and then so does the connect.
             let _ = sockets::set_option(socket.as_fd(), libc::IPPROTO_IPV6, libc::IPV6_V6ONLY, &[0; 4]);
@@ -146,7 +154,7 @@ impl Request<'_> {
         if let Ok(()) | Err(Errno::EINPROGRESS | Errno::EINTR) = connected {
             let text = to.to_string();
             self.record_exempt(&connect_claim(&text, to), Reason::ProxyHandoff);
-            egress.announce(socket.local_address()?, to, self.visitor()).map_err(|_| Errno::ECONNREFUSED)?;
+            egress.announce(socket.as_fd(), to, self.visitor()).map_err(|_| Errno::ECONNREFUSED)?;
         }
         connected.map(Reply::zero)
     }
@@ -158,16 +166,10 @@ impl Request<'_> {
         to: SocketAddr,
         address: &[u8],
     ) -> Option<Result<Reply>> {
-        let egress = self.run.network.egress.as_ref().filter(|egress| egress.doors().resolver == to)?;
-        (!socket.is_stream()).then(|| {
+        let egress = self.run.network.egress.as_ref().filter(|egress| egress.doors().resolver == Some(to))?;
+        (!socket.is_stream() && self.run.parted().is_some()).then(|| {
             sockets::connect(socket.as_fd(), address)?;
-            if self.run.parted().is_some() {
-                // It knows an asker by its port, which another party could take once the socket had closed.
-                let mut askers = lock(&self.run.network.askers);
-                askers.truncate(HELD_ASKERS - 1);
-                askers.push_front(socket.fd.try_clone().map_err(|_| Errno::ENOBUFS)?);
-            }
-            egress.announce(socket.local_address()?, to, self.visitor()).map_err(|_| Errno::ECONNREFUSED)?;
+            egress.announce_asker(socket.as_fd(), self.visitor()).map_err(|_| Errno::ECONNREFUSED)?;
             Ok(Reply::Value(0))
         })
     }

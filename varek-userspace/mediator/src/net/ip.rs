@@ -9,11 +9,11 @@ use nix::errno::Errno;
 use varek_common::Action;
 use varek_evidence::Reason;
 use varek_policy::{Question, Verdict};
+use varek_sys::diag::{self, Diag, cookie};
 use varek_sys::mediate::sockets;
 
-use super::diag::Diag;
 use super::egress::Route;
-use super::socket::{Socket, cookie};
+use super::socket::Socket;
 use super::{Private, address};
 use crate::judge::Claim;
 use crate::request::{Reply, Request, lock};
@@ -32,7 +32,7 @@ pub struct Published {
 impl Published {
     fn add(&mut self, socket: &Socket, address: SocketAddr) -> Result<()> {
         if self.host.is_none() {
-            self.host = Some(Diag::of_host()?);
+            self.host = Some(Diag::new(diag::socket()?));
         }
         self.sockets.truncate(MAX_PUBLISHED - 1);
         self.sockets.push_front((cookie(socket.as_fd())?, address));
@@ -82,13 +82,13 @@ impl Request<'_> {
             return dial(socket);
         }
         match self.route(socket, to) {
-            Route::Numeric => {}
+            Route::Plain => {}
             Route::Named(names) => return self.on_named_address(Action::Connect, (to, &names), socket, dial),
             Route::Proxy => return self.hand_to_proxy(socket, to),
             Route::Inside if home.is_some() => return Err(Errno::ENETUNREACH),
             Route::Inside | Route::Nowhere => return Err(self.refuse_connect(to, Reason::UnsupportedCall)),
         }
-        if self.run.hooks.is_none() {
+        if !self.is_for_hooks(Question::Connect(to)) {
             return self.on_address(Action::Connect, to, socket, dial);
         }
         if home.is_some() {
@@ -142,33 +142,33 @@ impl Request<'_> {
                 None => sockets::bind(socket.as_fd(), address).map(Reply::zero),
             };
         }
+        let is_for_hooks = self.is_for_hooks(Question::Listen(at));
         let publish = |socket: &Socket| {
             let twin = is_inside.then(|| socket.twin()).transpose()?;
             let host = twin.as_ref().unwrap_or(socket);
-            let reply = match self.run.hooks {
-                Some(_) => Reply::PassOn,
-                None => sockets::bind(host.as_fd(), address).map(Reply::zero)?,
+            let reply = match is_for_hooks {
+                true => Reply::PassOn,
+                false => sockets::bind(host.as_fd(), address).map(Reply::zero)?,
             };
             lock(&self.run.network.published).add(host, at)?;
             twin.map_or(Ok(()), |twin| self.replace_descriptor(twin.number, &twin.fd)).map(|()| reply)
         };
-        if self.run.hooks.is_some() {
-            publish(socket)
-        } else {
-            self.on_address(Action::Bind, at, socket, publish)
-        }
+        if is_for_hooks { publish(socket) } else { self.on_address(Action::Bind, at, socket, publish) }
     }
 
     pub(super) fn listen_ip(&self, socket: &Socket, backlog: i32) -> Result<Reply> {
         let listen = |socket: &Socket| sockets::listen(socket.as_fd(), backlog).map(Reply::zero);
         if self.run.network.home_of(socket).is_some() {
-            return listen(socket);
+            return if self.run.hooks.is_some() { Ok(Reply::PassOn) } else { listen(socket) };
         }
         let bound = lock(&self.run.network.published).address_of(cookie(socket.as_fd())?);
         // Any other socket gets a new port, on an address that a disconnect in another thread could still widen.
         let anywhere =
             if socket.domain == libc::AF_INET { ([0; 4], 0).into() } else { ([0u16; 8], 0).into() };
-        self.on_address(Action::Bind, bound.unwrap_or(anywhere), socket, listen)
+        match bound.unwrap_or(anywhere) {
+            at if self.is_for_hooks(Question::Listen(at)) => Ok(Reply::PassOn),
+            at => self.on_address(Action::Bind, at, socket, listen),
+        }
     }
 
     fn is_published(&self, client: &Socket, to: SocketAddr) -> bool {
@@ -177,7 +177,17 @@ impl Request<'_> {
 
     /// Only chooses a network. Whatever leaves the run's own is then decided in earnest.
     pub(super) fn allows(&self, question: Question) -> bool {
-        self.policy.solver.decide(&question).verdict == Verdict::Satisfied
+        self.at_best(question) == Verdict::Satisfied
+    }
+
+    /// The verdict if every `ask` were answered with yes.
+    pub(super) fn at_best(&self, question: Question) -> Verdict {
+        self.policy.solver.approved().unwrap_or(&self.policy.solver).decide(&question).verdict
+    }
+
+    /// A hook cannot wait for an answer.
+    pub(super) fn is_for_hooks(&self, question: Question) -> bool {
+        self.run.hooks.is_some() && !self.asks(&question)
     }
 
     fn on_address<R>(

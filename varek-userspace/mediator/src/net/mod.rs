@@ -1,7 +1,6 @@
 //! Socket calls. A private network has no route out, so a socket that may leave is swapped for one of the host's.
 
 mod address;
-mod diag;
 mod egress;
 mod ip;
 mod message;
@@ -9,15 +8,14 @@ mod send;
 mod socket;
 mod unix;
 
-use std::collections::VecDeque;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 use std::sync::{Arc, Mutex};
 
 use nix::Result;
 use nix::errno::Errno;
+use varek_sys::diag::Diag;
 use varek_sys::mediate::sockets;
 
-use self::diag::Diag;
 pub use self::egress::{Doors, Egress, Holders, Visitor};
 use self::socket::Socket;
 use crate::request::{Reply, Request};
@@ -31,8 +29,6 @@ pub struct Network {
     egress: Option<Arc<dyn Egress>>,
     published: Mutex<ip::Published>,
     own_unix: Mutex<unix::OwnSockets>,
-    /// The latest sockets to have asked the resolver.
-    askers: Mutex<VecDeque<OwnedFd>>,
 }
 
 struct Private {
@@ -53,13 +49,7 @@ impl Network {
                 diag: Diag::new(sock_diag),
             }),
         };
-        Ok(Self {
-            private,
-            egress,
-            published: Mutex::default(),
-            own_unix: Mutex::default(),
-            askers: Mutex::default(),
-        })
+        Ok(Self { private, egress, published: Mutex::default(), own_unix: Mutex::default() })
     }
 
     /// The run's own network, if the socket belongs to it.
@@ -74,6 +64,9 @@ impl Request<'_> {
         let address = self.read_address(address, length)?;
         match socket.domain {
             libc::AF_INET | libc::AF_INET6 => self.connect_ip(&socket, address),
+            libc::AF_UNIX if self.run.hooks.is_some() && self.peer_asks(&address) => {
+                self.connect_unix(&socket, &address)
+            }
             _ if self.run.hooks.is_some() => Ok(self.leave_to_hooks()),
             libc::AF_UNIX => self.connect_unix(&socket, &address),
             libc::AF_NETLINK => {
@@ -89,7 +82,7 @@ impl Request<'_> {
         let address = self.read_address(address, length)?;
         match socket.domain {
             libc::AF_INET | libc::AF_INET6 => self.bind_ip(&socket, &address),
-            _ if self.run.hooks.is_some() && !self.run.placement.changes => Ok(Reply::PassOn),
+            _ if self.run.hooks.is_some() => Ok(Reply::PassOn),
             libc::AF_UNIX => self.bind_unix(&socket, &address),
             libc::AF_NETLINK => sockets::bind(socket.as_fd(), &address).map(Reply::zero),
             _ => Err(Errno::EACCES),
@@ -97,12 +90,13 @@ impl Request<'_> {
     }
 
     pub fn listen(&self, fd: RawFd, backlog: i32) -> Result<Reply> {
-        if self.run.hooks.is_some() {
+        if self.run.hooks.is_some() && self.policy.solver.approved().is_none() {
             return Ok(Reply::PassOn);
         }
         let socket = self.socket(fd)?;
         match socket.domain {
             libc::AF_INET | libc::AF_INET6 => self.listen_ip(&socket, backlog),
+            _ if self.run.hooks.is_some() => Ok(Reply::PassOn),
             libc::AF_UNIX | libc::AF_NETLINK => sockets::listen(socket.as_fd(), backlog).map(Reply::zero),
             _ => Err(Errno::EACCES),
         }

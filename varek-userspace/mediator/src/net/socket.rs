@@ -112,11 +112,6 @@ pub fn namespace_cookie(socket: BorrowedFd) -> Result<u64> {
     option(socket, SOL_SOCKET, SO_NETNS_COOKIE).map(u64::from_ne_bytes)
 }
 
-/// The number that a socket has among all that the host has had.
-pub fn cookie(socket: BorrowedFd) -> Result<u64> {
-    option(socket, SOL_SOCKET, libc::SO_COOKIE).map(u64::from_ne_bytes)
-}
-
 fn option<const N: usize>(socket: BorrowedFd, level: i32, name: i32) -> Result<[u8; N]> {
     let mut value = [0; N];
     sockets::option(socket, level, name, &mut value).map(|_| value)

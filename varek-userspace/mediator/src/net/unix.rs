@@ -59,6 +59,17 @@ impl Request<'_> {
         }
     }
 
+    /// Whether an `ask` rule stops a connect to this address. If this cannot tell, the hooks refuse such a connect.
+    pub(super) fn peer_asks(&self, address: &[u8]) -> bool {
+        let asks = || {
+            self.policy.solver.approved()?;
+            let Unix::Path(target) = address::unix(address).ok()? else { return None };
+            let peer = self.find(self.start(libc::AT_FDCWD, target).ok()?.as_ref(), target, true).ok()?;
+            Some(self.asks(&Question::Unix { path: peer.name.text() }))
+        };
+        asks() == Some(true)
+    }
+
     /// Decides a peer, and calls `act` with an address that can lead to no other.
     pub(super) fn reach_unix<R>(
         &self,
@@ -85,6 +96,9 @@ impl Request<'_> {
             Ok(permit) => permit.act(|peer| act(&address_of(&peer.fd))),
             // Servers learn from this error that a socket file is stale.
             Err(_) if !is_served(&peer.fd) => Err(Errno::ECONNREFUSED),
+            Err(_) if self.asks(&claims[0].question) => {
+                self.permit(&claims, &peer)?.act(|peer| act(&address_of(&peer.fd)))
+            }
             Err(refusal) => Err(self.refuse_with(&refusal)),
         }
     }
@@ -105,7 +119,8 @@ impl Request<'_> {
             .map_err(|errno| if errno == Errno::EEXIST { Errno::EADDRINUSE } else { errno })?;
         let claims = [self.file_claim(Action::Mknod, target, &entry.name, Some(flags::MAKE))?];
         self.caller.lend_umask()?;
-        self.permit(&claims, &entry)?.act(|entry| {
+        // On `bpf` the hooks decide this, and they cannot ask.
+        self.try_permit(&claims, &entry).map_err(|refusal| self.refuse_with(&refusal))?.act(|entry| {
             let _frozen = self.run.view.freeze_names();
             self.bind_file(socket, start.as_ref(), target, entry)?;
 

@@ -1,41 +1,24 @@
 //! What a run's egress cannot carry, and is therefore refused.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{PathBuf, absolute};
 use std::sync::Arc;
 
 use varek_common::flags::{APPEND, CREAT, EXCHANGE, MAKE, RDWR, REMOVE, RENAME_TO, WRONLY};
-use varek_egress::Ready;
 use varek_evidence::display_path;
-use varek_policy::{Effective, HostName, Kind, Layers, Question, Role, Rule, Verb, Verdict};
+use varek_policy::{Effective, HostName, Kind, Layers, Question, Role, Verdict, way_to};
 use varek_solver::Solver;
 
 const WRITES: [u32; 7] =
     [WRONLY, RDWR, WRONLY | APPEND, WRONLY | APPEND | CREAT, REMOVE, RENAME_TO, EXCHANGE];
 
-/// The table holds numeric rules alone, so it would allow a denied name's addresses.
-pub fn beyond_the_hooks(policy: &Effective) -> Option<String> {
-    let is = |rule: &Rule, verb, kind| (rule.verb, rule.kind) == (verb, kind) && !rule.patterns.is_empty();
-    let in_layers = |layers: &Layers| {
-        let mut own =
-            layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
-        own.find(|rule| is(rule, Verb::Allow, Kind::Address))?;
-        layers.0.iter().find_map(|layer| {
-            let mut rules = layer.rules.iter();
-            let origin = &rules.find(|rule| is(rule, Verb::Deny, Kind::Name))?.origin;
-            rules.find(|rule| is(rule, Verb::Allow, Kind::Address))?;
-            Some(format!(
-                "{}:{} denies a name ahead of a rule that allows addresses",
-                origin.file, origin.line
-            ))
-        })
-    };
-    policy.subjects().find_map(|(_, layers)| in_layers(layers))
-}
-
-/// No subject may open a file that holds a secret, or change one that the egress process trusts.
-pub fn ensure_shut(policy: &Effective, ready: &Ready) -> Result<(), String> {
-    if ready.secret_files.is_empty() && ready.trusted_files.is_empty() {
+/// No subject may open a file that holds a secret, or change one that VAREK trusts, even with an approval.
+pub fn ensure_shut(
+    policy: &Effective,
+    secret_files: &[PathBuf],
+    trusted_files: &[PathBuf],
+) -> Result<(), String> {
+    if secret_files.is_empty() && trusted_files.is_empty() {
         return Ok(());
     }
     // A dry run lets nearly every write through, so its real policy is the one to ask.
@@ -43,20 +26,21 @@ pub fn ensure_shut(policy: &Effective, ready: &Ready) -> Result<(), String> {
         Some(shadow) => vec![shadow],
         None => policy.subjects().map(|(_, layers)| layers).collect(),
     };
-    for solver in all.into_iter().cloned().map(Solver::new) {
-        let admits = |file: &PathBuf, words: &[u32]| {
-            let real = file.canonicalize().unwrap_or_else(|_| file.clone());
-            let open = |&flags: &u32| Question::Open { path: real.as_os_str().as_bytes(), flags };
+    for solver in all.into_iter().map(|layers| Solver::new(layers.approved().into())) {
+        let opens = |name: &PathBuf, words: &[u32]| {
+            let open = |&flags: &u32| Question::Open { path: name.as_os_str().as_bytes(), flags };
             words.iter().any(|word| solver.decide(&open(word)).verdict == Verdict::Satisfied)
         };
-        if let Some(file) =
-            ready.secret_files.iter().find(|file| admits(file, &[0, MAKE]) || admits(file, &WRITES))
-        {
+        let way = |file: &PathBuf| way_to(&absolute(file).unwrap_or_else(|_| file.clone()));
+        let reads = |file: &&PathBuf| way(file).last().is_some_and(|real| opens(real, &[0, MAKE]));
+        // Whoever can replace a link on the way chooses the file.
+        let changes = |file: &&PathBuf| way(file).iter().any(|name| opens(name, &WRITES));
+        if let Some(file) = secret_files.iter().find(|file| reads(file) || changes(file)) {
             return Err(format!(
                 "the agent could open {}, which holds a secret: deny it",
                 display_path(file)
             ));
-        } else if let Some(file) = ready.trusted_files.iter().find(|file| admits(file, &WRITES)) {
+        } else if let Some(file) = trusted_files.iter().find(changes) {
             let file = display_path(file);
             return Err(format!(
                 "the agent could write {file}, which VAREK trusts: move it, or make it readonly"
@@ -77,6 +61,8 @@ pub fn reload_obstacle(old: &Effective, new: &Effective) -> Option<String> {
         return Some("`proxy` lines cannot change in a live run".into());
     } else if before.credentials != after.credentials {
         return Some("`credential` lines cannot change in a live run".into());
+    } else if before.mcp_resources != after.mcp_resources {
+        return Some("`trust mcp-resource` lines cannot change in a live run".into());
     }
     let proxy = after.proxy.as_ref().filter(|proxy| proxy.inspect)?;
     let known: Vec<_> = allowed_hosts(old).collect();
@@ -96,9 +82,7 @@ fn allowed_hosts(policy: &Effective) -> impl Iterator<Item = &HostName> {
     let layers =
         policy.subjects().map(|(_, layers)| layers).chain(&policy.shadow).flat_map(|layers| &layers.0);
     let rules = layers.filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
-    rules
-        .filter(|rule| rule.verb == Verb::Allow && rule.kind == Kind::Name)
-        .flat_map(|rule| &rule.options.host)
+    rules.filter(|rule| rule.may_allow() && rule.kind == Kind::Name).flat_map(|rule| &rule.options.host)
 }
 
 fn covers(known: &HostName, host: &HostName) -> bool {

@@ -1,8 +1,9 @@
 //! A live run's egress process: its reports go to the scribe, and the mediator's and the user's orders go to it.
 
+use std::cell::Cell;
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
-use std::os::fd::OwnedFd;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
@@ -10,11 +11,16 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use serde_json::Value;
-use varek_egress::{Caller, Egress, Event, Events, Ready, is_synthetic};
+use varek_common::run::Ticket;
+use varek_egress::{Caller, Egress, Event, Events, Ready, Sockets, is_synthetic};
 use varek_mediator::{Doors, Egress as _, Holders, Visitor};
-use varek_policy::{Effective, Kind, Verb};
+use varek_policy::{Effective, Kind, Layer, Role, Rule, Verb};
 
+use super::asks::Asks;
+use super::books::Books;
+use super::hosts::Hosts;
 use super::{Started, fitness, records, subjects};
+use crate::rules::Rules;
 use crate::scribe::Scribe;
 use crate::{Error, lock};
 
@@ -26,6 +32,11 @@ pub struct Link {
     ready: Ready,
     doors: Doors,
     scribe: Arc<Scribe>,
+    asks: Arc<Asks>,
+    /// On `bpf`.
+    books: Option<Mutex<Books>>,
+    /// The hooks know every name that holds an address.
+    is_in_kernel: AtomicBool,
     denies_names: AtomicBool,
     is_gone: AtomicBool,
     is_finishing: AtomicBool,
@@ -37,18 +48,35 @@ pub struct Link {
 impl Link {
     pub(super) fn new(
         Started { process, ready, events }: Started,
-        [resolver, proxy]: [OwnedFd; 2],
+        descriptors: Vec<OwnedFd>,
         policy: &Effective,
         scribe: Arc<Scribe>,
+        books: Option<Books>,
+        asks: Arc<Asks>,
     ) -> Result<Arc<Self>, Error> {
-        let (resolver, proxy) = (UdpSocket::from(resolver), TcpListener::from(proxy));
-        let doors = doors(&resolver, &proxy, policy).map_err(Error::during("examine the run's sockets"))?;
-        process.serve(Some(resolver), vec![proxy])?;
+        let (mut doors, mut hosts) = (Doors::default(), None);
+        match <[OwnedFd; 3]>::try_from(descriptors) {
+            Ok([stub, proxy, diag]) => {
+                let sockets = Sockets { stub: stub.into(), proxy: proxy.into(), diag };
+                doors = find_doors(&sockets, policy).map_err(Error::during("examine the run's sockets"))?;
+                process.serve(sockets)?;
+            }
+            Err(mut files) => {
+                let file = files.pop().ok_or(io::ErrorKind::NotFound.into());
+                hosts = Some(
+                    file.and_then(|file| Hosts::new(file.into()))
+                        .map_err(Error::during("open the run's /etc/hosts"))?,
+                );
+            }
+        }
         let link = Arc::new(Self {
             process,
             ready,
             doors,
             scribe,
+            asks,
+            is_in_kernel: books.is_some().into(),
+            books: books.map(Mutex::new),
             denies_names: denies_names(policy).into(),
             is_gone: false.into(),
             is_finishing: false.into(),
@@ -56,8 +84,9 @@ impl Link {
             pump: Mutex::default(),
         });
         let own = link.clone();
-        let pump = thread::Builder::new().name("varek-egress".into()).spawn(move || own.pump(events));
+        let pump = thread::Builder::new().name("varek-egress".into()).spawn(move || own.pump(events, hosts));
         *lock(&link.pump) = Some(pump.map_err(Error::during("start a thread"))?);
+        link.await_names(policy);
         Ok(link)
     }
 
@@ -67,13 +96,65 @@ impl Link {
     }
 
     pub fn check_reload(&self, policy: &Effective) -> Result<(), String> {
-        fitness::ensure_shut(policy, &self.ready)
+        fitness::ensure_shut(policy, &self.ready.secret_files, &self.ready.trusted_files)
     }
 
     /// Does `adopt` after the last record of the old policy, and before the first of the new one.
     pub fn reload(&self, policy: &Effective, adopt: impl FnOnce()) {
         self.denies_names.store(denies_names(policy), SeqCst);
         self.at_the_switch(|| self.process.reload(subjects(policy)), adopt);
+        self.await_names(policy);
+    }
+
+    /// Call this before the hooks get the table of these rules.
+    pub fn stage(&self, rules: &Rules) -> Result<Staged<'_>, String> {
+        let staged = Staged { link: self, ticket: Cell::default() };
+        self.with_books(|books| books.stage(rules)).map(|()| staged)
+    }
+
+    /// Holds the run back until its exact names are known, where no mediator would make a call wait for them.
+    fn await_names(&self, policy: &Effective) {
+        if self.doors.resolver.is_none() || (self.books.is_some() && denies_ahead_of_addresses(policy)) {
+            self.process.resolutions().wait_until_settled(PATIENCE);
+        }
+    }
+
+    fn with_books(&self, work: impl FnOnce(&mut Books) -> io::Result<()>) -> Result<(), String> {
+        let Some(mut books) = self.books.as_ref().map(lock) else { return Ok(()) };
+        let done = work(&mut books);
+        self.is_in_kernel.fetch_and(!books.has_overflowed, SeqCst);
+        done.map_err(|error| format!("cannot give the hooks the run's named addresses: {error}"))
+    }
+
+    fn or_stop(&self, outcome: Result<(), String>) {
+        self.scribe.write(|_| outcome);
+    }
+
+    /// A resolution is recorded, then known to the hooks, and only then to the run's programs.
+    fn take(self: &Arc<Self>, event: &Event, hosts: &mut Option<Hosts>) {
+        let record = |approval| self.scribe.write(|desk| records::write(desk, event, approval));
+        let (name, addresses, grace) = match *event {
+            Event::Resolution { ref name, ref addresses, ref grace, .. } => (name, addresses, grace),
+            Event::Decision(ref decision) => return record(decision.ask.and_then(|ask| self.asks.end(ask))),
+            Event::Ask { number, ref decision } => {
+                let link = self.clone();
+                return self
+                    .asks
+                    .put(number, decision, move |answer| _ = link.process.answer(number, answer));
+            }
+            Event::AskEnded(number) => return drop(self.asks.end(number)),
+            _ => return record(None),
+        };
+        if self.books.is_none() {
+            record(None);
+        }
+        self.or_stop(self.with_books(|books| {
+            books.catch_up();
+            record(None);
+            books.change(self.process.resolutions().changes(name, &[&addresses[..], grace].concat()))
+        }));
+        let written = hosts.iter_mut().try_for_each(|hosts| hosts.set(name, addresses));
+        self.or_stop(written.map_err(|error| format!("cannot write the run's /etc/hosts: {error}")));
     }
 
     /// Ends the process and records its last reports. Returns what the user should hear.
@@ -102,10 +183,10 @@ impl Link {
     }
 
     /// Says whether the process ended before it was told to.
-    fn pump(&self, events: Events) -> bool {
+    fn pump(self: &Arc<Self>, events: Events, mut hosts: Option<Hosts>) -> bool {
         // Whatever the cause, nothing more is recorded, and so nothing more is forwarded.
         let _ = events.pump(|event| {
-            self.scribe.write(|desk| records::write(desk, &event));
+            self.take(&event, &mut hosts);
             if self.scribe.desk().failure.is_some() {
                 return Err(io::Error::other("the run was stopped"));
             }
@@ -118,9 +199,11 @@ impl Link {
             Ok(())
         });
         self.is_gone.store(true, SeqCst);
+        self.asks.end_all();
         lock(&self.orderer).take();
         let was_lost = !self.is_finishing.load(SeqCst);
         if was_lost {
+            self.or_stop(self.with_books(|books| books.close().map(|()| books.catch_up())));
             self.scribe.write(|desk| desk.stream.event("egress_lost", Value::Null));
         }
         was_lost
@@ -134,37 +217,77 @@ impl varek_mediator::Egress for Link {
 
     fn holders(&self, address: IpAddr, is_allowed: bool) -> Holders {
         let resolutions = self.process.resolutions();
-        let names = resolutions.names(address);
+        let mut names = resolutions.names(address);
         let is_synthetic = is_synthetic(address) && !self.doors.proxied_ports.is_empty() && !names.is_empty();
         // One slow name must not hold up a connect to another, unless it could turn out to be denied.
         let is_known = (is_allowed || !names.is_empty()) && !self.denies_names.load(SeqCst);
-        if is_synthetic || is_known || self.is_gone() {
-            return Holders { names, is_synthetic };
+        if !(is_synthetic || is_known || self.is_gone()) {
+            resolutions.wait_until_settled(PATIENCE);
+            names = resolutions.names(address);
         }
-        resolutions.wait_until_settled(PATIENCE);
-        Holders { names: resolutions.names(address), is_synthetic }
+        Holders { names, is_synthetic, is_in_kernel: self.is_in_kernel.load(SeqCst) && !self.is_gone() }
     }
 
     fn is_gone(&self) -> bool {
         self.is_gone.load(SeqCst)
     }
 
-    fn announce(&self, source: SocketAddr, destination: SocketAddr, visitor: Visitor) -> io::Result<()> {
-        let caller =
-            Caller { pid: visitor.pid, subject: visitor.subject as usize, tag: visitor.actor.into() };
-        let announced = if destination == self.doors.resolver {
-            self.process.register_asker(source, caller)
-        } else {
-            self.process.register(source, destination, caller)
-        };
-        announced.map_err(io::Error::other)
+    fn announce(&self, socket: BorrowedFd, destination: SocketAddr, visitor: Visitor) -> io::Result<()> {
+        self.process.register(socket, destination, caller(visitor)).map_err(io::Error::other)
+    }
+
+    fn announce_asker(&self, socket: BorrowedFd, visitor: Visitor) -> io::Result<()> {
+        self.process.register_asker(socket, caller(visitor)).map_err(io::Error::other)
     }
 }
 
-fn doors(resolver: &UdpSocket, proxy: &TcpListener, policy: &Effective) -> io::Result<Doors> {
+/// A reload's named addresses, ready in the kernel. When this is dropped, the book that is not in force goes.
+pub struct Staged<'a> {
+    link: &'a Link,
+    ticket: Cell<Option<Ticket>>,
+}
+
+impl Staged<'_> {
+    /// The hooks now decide under this ticket.
+    pub fn switched(&self, ticket: Ticket) {
+        self.ticket.set(Some(ticket));
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        self.link.or_stop(self.link.with_books(|books| books.unstage(self.ticket.get())));
+    }
+}
+
+fn caller(visitor: Visitor) -> Caller {
+    Caller { pid: visitor.pid, subject: visitor.subject as usize, tag: visitor.actor.into() }
+}
+
+fn find_doors(Sockets { stub, proxy, .. }: &Sockets, policy: &Effective) -> io::Result<Doors> {
     let SocketAddr::V4(proxy) = proxy.local_addr()? else { return Err(io::ErrorKind::InvalidInput.into()) };
     let proxied_ports = policy.settings.proxy.iter().flat_map(|proxy| proxy.ports.clone()).collect();
-    Ok(Doors { resolver: resolver.local_addr()?, proxy, proxied_ports, is_dry: policy.shadow.is_some() })
+    Ok(Doors {
+        resolver: Some(stub.local_addr()?),
+        proxy: Some(proxy),
+        proxied_ports,
+        is_dry: policy.shadow.is_some(),
+    })
+}
+
+/// Whether the table would allow an address that a denied name turns out to hold.
+fn denies_ahead_of_addresses(policy: &Effective) -> bool {
+    let is = |rule: &Rule, verb, kind| (rule.verb, rule.kind) == (verb, kind) && !rule.patterns.is_empty();
+    let does = |layer: &Layer| {
+        let mut rules = layer.rules.iter();
+        rules.any(|rule| is(rule, Verb::Deny, Kind::Name))
+            && rules.any(|rule| is(rule, Verb::Allow, Kind::Address))
+    };
+    policy.subjects().any(|(_, layers)| {
+        let mut own =
+            layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
+        own.any(|rule| is(rule, Verb::Allow, Kind::Address)) && layers.0.iter().any(does)
+    })
 }
 
 fn denies_names(policy: &Effective) -> bool {

@@ -1,20 +1,32 @@
 //! The warden's end of the egress process, which resolves a run's names and proxies its traffic.
 
+mod asks;
+mod book;
+mod books;
 mod fitness;
+mod hosts;
 mod link;
 mod records;
 mod view;
 
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 
+use varek_authority::Office;
+use varek_common::run::Ticket;
 use varek_egress::{Config, Egress, Events, Ready, Subject};
 use varek_policy::{Effective, Layers, Network};
-use varek_sandbox::{Paused, Spec};
+use varek_sandbox::Spec;
 
-pub use self::fitness::{beyond_the_hooks, reload_obstacle};
+use self::asks::Asks;
+use self::books::Books;
+pub use self::books::Namings;
+pub use self::fitness::{ensure_shut, reload_obstacle};
 pub use self::link::Link;
+pub use self::view::point_at_authority;
+use crate::kernel::Kernel;
 use crate::scribe::Scribe;
 use crate::{Error, Request};
 
@@ -32,7 +44,7 @@ impl Started {
         // Even with nowhere to go, a credential's variables must get its placeholder.
         if !policy.needs_egress() && policy.settings.credentials.is_empty() {
             return Ok(None);
-        } else if policy.settings.network == Network::Shared {
+        } else if policy.settings.network == Network::Shared && !policy.settings.credentials.is_empty() {
             return Err(Error::Unmet("credentials need `network private`; remove `network shared`".into()));
         }
         let mut command = Command::new("/proc/self/exe");
@@ -40,7 +52,7 @@ impl Started {
         let (settings, options) = (policy.settings.clone(), request.egress.clone());
         let (process, ready, events) =
             Egress::start(command, Config { subjects: subjects(policy), settings, options })?;
-        fitness::ensure_shut(policy, &ready).map_err(Error::Unmet)?;
+        fitness::ensure_shut(policy, &ready.secret_files, &ready.trusted_files).map_err(Error::Unmet)?;
         Ok(Some(Self { process, ready, events }))
     }
 
@@ -49,15 +61,18 @@ impl Started {
         view::furnish(spec, &self.ready);
     }
 
-    /// Gives it the run's sockets, and records what it reports from now on.
+    /// Gives it the run's descriptors, and records what it reports from now on. On `bpf` the hooks hear of its names.
     pub fn link(
         self,
-        paused: &mut Paused,
+        descriptors: Vec<OwnedFd>,
         policy: &Effective,
         scribe: &Arc<Scribe>,
+        office: &Arc<Office>,
+        hooks: Option<(Arc<Kernel>, Ticket)>,
     ) -> Result<Arc<Link>, Error> {
-        let sockets = paused.take_egress_sockets().ok_or(nix::Error::ENOTSOCK);
-        Link::new(self, sockets.map_err(Error::during("take the run's sockets"))?, policy, scribe.clone())
+        let books = hooks.map(|(kernel, ticket)| Books::new(kernel, ticket, scribe.clone())).transpose();
+        let books = books.map_err(Error::during("give the hooks the run's names"))?;
+        Link::new(self, descriptors, policy, scribe.clone(), books, Asks::new(office.clone(), scribe.clone()))
     }
 }
 

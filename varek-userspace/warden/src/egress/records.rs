@@ -1,18 +1,20 @@
 //! Turning the egress process's reports into records.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value, json};
 use varek_checker::Certificate;
 use varek_common::Action;
 use varek_egress::{DnsQuestion, Event, Outcome};
+use varek_evidence::approval::{Approval, Asked};
 use varek_evidence::{Decision, Reason, Traffic, display_safe};
-use varek_policy::{Question, Record, RuleId, Verb, Verdict};
+use varek_policy::{Question, Record, RuleId, Verdict};
 use varek_solver::Ruling;
 
 use crate::scribe::Desk;
 
-pub fn write(desk: &mut Desk, event: &Event) -> Result<(), String> {
+/// `approval` is for a decision that names an ask.
+pub fn write(desk: &mut Desk, event: &Event, approval: Option<Approval>) -> Result<(), String> {
     let is_routine = match event {
         Event::DnsQuestion(question) => question.reason == Reason::DnsStub.name(),
         Event::RequestBody { .. } | Event::ProxyClose { .. } => true,
@@ -22,8 +24,8 @@ pub fn write(desk: &mut Desk, event: &Event) -> Result<(), String> {
         return Ok(());
     }
     let (name, fields) = match event {
-        Event::Decision(decision) => return write_decision(desk, decision),
-        Event::Reloaded => return Ok(()),
+        Event::Decision(decision) => return write_decision(desk, decision, approval),
+        Event::Reloaded | Event::Ask { .. } | Event::AskEnded(_) => return Ok(()),
         Event::DnsQuestion(question) => {
             write_refused_lookup(desk, question)?;
             ("dns_question", describe_question(desk, question))
@@ -75,10 +77,10 @@ fn write_refused_lookup(desk: &mut Desk, question: &DnsQuestion) -> Result<(), S
     let usual = |verdict| Decision::new(Action::Connect, question.name.as_bytes(), 0, verdict);
     let outright = |reason| Decision { reason, ..usual(Verdict::Unsatisfied) };
     let by_https = Question::Host { name: &question.name, port: 443 };
-    let decision = match deciding.and_then(|(layers, id)| layers.rule(id)).map(|rule| rule.verb) {
+    let decision = match deciding.and_then(|(layers, id)| layers.rule(id)) {
         _ if question.reason == Reason::Revoked.name() => outright(Reason::Revoked),
         _ if policy.shadow.is_some() => outright(Reason::DnsRefused),
-        Some(Verb::Deny) => Decision { rule, ..usual(Verdict::Unsatisfied) },
+        Some(deciding) if !deciding.may_allow() => Decision { rule, ..usual(Verdict::Unsatisfied) },
         Some(_) => outright(Reason::DnsRefused),
         None if desk.solver(subject).is_outside_plan(&by_https) => {
             Decision { verdict: Verdict::Satisfied, ..outright(Reason::OutsidePlan) }
@@ -101,12 +103,12 @@ fn describe_question(desk: &Desk, question: &DnsQuestion) -> Value {
     })
 }
 
-fn write_decision(desk: &mut Desk, told: &varek_egress::Decision) -> Result<(), String> {
-    let action = match told.action {
-        varek_egress::Action::Proxy => Action::Proxy,
-        varek_egress::Action::Request => Action::Request,
-        varek_egress::Action::Mcp => Action::Mcp,
-    };
+fn write_decision(
+    desk: &mut Desk,
+    told: &varek_egress::Decision,
+    approval: Option<Approval>,
+) -> Result<(), String> {
+    let action = action_of(told);
     let verdict = match told.outcome {
         Outcome::Satisfied if told.allowed || told.reason == Reason::OutsidePlan.name() => Verdict::Satisfied,
         Outcome::Satisfied | Outcome::Unsatisfied => Verdict::Unsatisfied,
@@ -116,11 +118,13 @@ fn write_decision(desk: &mut Desk, told: &varek_egress::Decision) -> Result<(), 
     let reason = Reason::from_name(&told.reason).ok_or_else(|| unreadable("reason"))?;
     let certificate: Option<Certificate> =
         told.certificate.as_deref().map(str::parse).transpose().map_err(|_| unreadable("certificate"))?;
-    // An upstream proxy's address is not the server's.
-    let has_upstream = desk.rules.recorded.settings.proxy.as_ref().is_some_and(|it| it.upstream.is_some());
-    let dialed = told.dialed.filter(|_| action == Action::Proxy && !has_upstream);
-    let name = told.resolved.rsplit_once(':').filter(|_| dialed.is_some());
-    let candidates: Vec<String> = name.iter().map(|(name, _)| name.to_string()).collect();
+    let (mut dialed, mut candidates) = dialed(desk, told);
+    // The record is of the question that needed the approval, if one did.
+    let asked = approval.as_ref().map(|_| asked(desk, told)).unwrap_or_default();
+    let approval = approval.filter(|_| !asked.is_empty());
+    if asked.last().is_some_and(|asked| asked.names.is_empty()) {
+        (dialed, candidates) = (None, Vec::new());
+    }
     let traffic = traffic(told);
     let actor = desk.subjects.actor(told.caller.tag as u32);
     let usual = Decision::new(action, told.resolved.as_bytes(), 0, verdict);
@@ -139,12 +143,16 @@ fn write_decision(desk: &mut Desk, told: &varek_egress::Decision) -> Result<(), 
         candidates: &candidates,
         dialed,
         traffic: Some(&traffic),
+        approval: approval.as_ref(),
         ..usual
     };
     // The certificate that was sent is for the name alone, and in a dry run for the policy that is not enforced.
-    let is_other_question = told.allowed && (dialed.is_some() || desk.rules.shadow.is_some());
+    let is_other_question =
+        told.allowed && (dialed.is_some() || told.ask.is_some() || desk.rules.shadow.is_some());
     let question = decision.question().filter(|_| is_other_question);
-    let ruling = question.map(|question| desk.solver(decision.subject).decide(&question));
+    let strict = desk.solver(decision.subject);
+    let solver = strict.approved().filter(|_| approval.is_some()).unwrap_or(strict);
+    let ruling = question.map(|question| solver.decide(&question));
     let decision = match &ruling {
         None => decision,
         Some(Ruling { verdict: Verdict::Satisfied, rule, certificate }) => {
@@ -157,6 +165,38 @@ fn write_decision(desk: &mut Desk, told: &varek_egress::Decision) -> Result<(), 
         }
     };
     desk.record(&decision).map_err(|error| error.to_string())
+}
+
+fn action_of(told: &varek_egress::Decision) -> Action {
+    match told.action {
+        varek_egress::Action::Proxy => Action::Proxy,
+        varek_egress::Action::Request => Action::Request,
+        varek_egress::Action::Mcp => Action::Mcp,
+    }
+}
+
+/// The server's address, and its name as a candidate. An upstream proxy's address is not the server's.
+fn dialed(desk: &Desk, told: &varek_egress::Decision) -> (Option<SocketAddr>, Vec<String>) {
+    let has_upstream = desk.rules.recorded.settings.proxy.as_ref().is_some_and(|it| it.upstream.is_some());
+    let dialed = told.dialed.filter(|_| action_of(told) == Action::Proxy && !has_upstream);
+    let name = told.resolved.rsplit_once(':').filter(|_| dialed.is_some());
+    (dialed, name.iter().map(|(name, _)| name.to_string()).collect())
+}
+
+/// The parts of a call that `ask` rules stop. For a connection they can be its name, and then its address.
+pub fn asked(desk: &Desk, told: &varek_egress::Decision) -> Vec<Asked> {
+    let (subject, (dialed, candidates)) = (told.caller.subject, dialed(desk, told));
+    let confined = subject.checked_sub(1).and_then(|index| desk.rules.confined.get(index));
+    let checker = confined.map_or(&desk.rules.checker, |confined| &confined.checker);
+    let by_name = Decision::new(action_of(told), told.resolved.as_bytes(), 0, Verdict::Unknown);
+    let by_address = dialed.map(|_| Decision { dialed, candidates: &candidates, ..by_name });
+    let ask = |decision: Decision| {
+        let question = decision.question()?;
+        let ruling = desk.solver(subject as u32).approved()?.decide(&question);
+        checker.approved().check(&question, &ruling.certificate).ok()?;
+        Asked::new((decision.action, decision.resolved), &question, &ruling.certificate, checker)
+    };
+    [by_name].into_iter().chain(by_address).filter_map(ask).collect()
 }
 
 fn traffic(told: &varek_egress::Decision) -> Traffic {

@@ -10,6 +10,7 @@ use ring::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
 use rustls_pki_types::CertificateDer;
 use rustls_pki_types::pem::PemObject;
 use varek_egress::{HOSTS, RESOLV_CONF, Ready, STUB};
+use varek_policy::Network;
 use varek_sandbox::{Egress, GENERATED_FOLDER, Generated, Spec};
 
 const BUNDLE: &str = "ca-bundle.crt";
@@ -37,19 +38,24 @@ const BUNDLE_VARIABLES: [&str; 8] = [
 ];
 
 pub fn furnish(spec: &mut Spec, ready: &Ready) {
-    let mut files = name_service();
+    let is_shared = spec.network == Network::Shared;
+    let mut files = name_service(is_shared);
     let mut env: BTreeMap<OsString, OsString> = spec.env.drain(..).collect();
     if let Some(authority) = &ready.authority {
         let covers = SYSTEM_BUNDLES.map(PathBuf::from).into();
-        files.push(Generated { name: BUNDLE, contents: authority.bundle_pem.clone().into(), covers });
+        files.push(Generated {
+            name: BUNDLE,
+            contents: authority.bundle_pem.clone().into(),
+            covers,
+            is_live: false,
+        });
         files.push(Generated {
             name: JAVA_STORE,
             contents: java_store(&authority.bundle_pem),
             covers: vec![],
+            is_live: false,
         });
-        env.extend(BUNDLE_VARIABLES.map(|name| (name.into(), format!("{GENERATED_FOLDER}/{BUNDLE}").into())));
-        let options = env.entry("JAVA_TOOL_OPTIONS".into()).and_modify(|given| given.push(" ")).or_default();
-        options.push(format!("-Djavax.net.ssl.trustStore={GENERATED_FOLDER}/{JAVA_STORE}"));
+        point_at_authority(&mut env);
     }
     for placeholder in &ready.placeholders {
         let names = [&placeholder.variable].into_iter().chain(&placeholder.replaces);
@@ -61,10 +67,16 @@ pub fn furnish(spec: &mut Spec, ready: &Ready) {
         // There is no file to cover, and without one every resolver asks this address.
         _ => Ipv4Addr::LOCALHOST,
     };
-    spec.egress = Some(Egress { resolver, files });
+    spec.egress = Some(Egress { resolver: (!is_shared).then_some(resolver), files });
 }
 
-fn name_service() -> Vec<Generated> {
+pub fn point_at_authority(env: &mut BTreeMap<OsString, OsString>) {
+    env.extend(BUNDLE_VARIABLES.map(|name| (name.into(), format!("{GENERATED_FOLDER}/{BUNDLE}").into())));
+    let options = env.entry("JAVA_TOOL_OPTIONS".into()).and_modify(|given| given.push(" ")).or_default();
+    options.push(format!("-Djavax.net.ssl.trustStore={GENERATED_FOLDER}/{JAVA_STORE}"));
+}
+
+fn name_service(is_shared: bool) -> Vec<Generated> {
     // Java and Python look up the machine's own name as they start.
     let own_name = nix::unistd::gethostname().unwrap_or_default();
     let hosts = format!("{HOSTS}127.0.1.1 {}\n", own_name.to_string_lossy());
@@ -81,6 +93,7 @@ fn name_service() -> Vec<Generated> {
         name,
         contents: text.into(),
         covers: vec![Path::new("/etc").join(name)],
+        is_live: is_shared && name == "hosts",
     };
     files.map(generated).into()
 }

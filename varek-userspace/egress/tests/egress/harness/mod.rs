@@ -5,13 +5,14 @@ mod dns;
 mod server;
 
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
-use varek_egress::{Caller, Config, Decision, Egress, Event, Limits, Options, Ready, Subject};
+use varek_egress::{Caller, Config, Decision, Egress, Event, Limits, Options, Ready, Sockets, Subject};
 use varek_policy::{Effective, Places};
 
 pub use self::client::*;
@@ -29,6 +30,7 @@ pub struct Setup {
     pub variables: Vec<(&'static str, String)>,
     pub ceiling: Option<String>,
     pub dry_run: bool,
+    pub user_token: Option<String>,
 }
 
 pub struct Run {
@@ -48,7 +50,7 @@ impl Setup {
         let dns = Dns::start();
         ["api.test", "other.test", "evil.test"].iter().for_each(|name| dns.set(name, &["127.0.0.1"]));
         let (folder, limits) = (tempfile::tempdir().unwrap(), Limits::default());
-        Self { folder, dns, limits, variables: Vec::new(), ceiling: None, dry_run: false }
+        Self { folder, dns, limits, variables: Vec::new(), ceiling: None, dry_run: false, user_token: None }
     }
 
     pub fn write(&self, name: &str, text: &str) -> PathBuf {
@@ -88,6 +90,7 @@ impl Setup {
             dns_server: Some(self.dns.address),
             trust_bundle: Some(self.write("bundle.pem", &AUTHORITY.pem())),
             secrets_conf: Some(if conf.exists() { conf } else { self.write("secrets.conf", "") }),
+            user_token_sha256: self.user_token.as_deref().map(varek_identity::token_sha256),
             limits: self.limits,
         };
         let config =
@@ -109,7 +112,9 @@ impl Setup {
         });
         let (socket, listener) = (UdpSocket::bind("127.0.0.1:0").unwrap(), listen("127.0.0.1:0"));
         let (stub, proxy) = (socket.local_addr().unwrap(), listener.local_addr().unwrap());
-        egress.serve(Some(socket), vec![listener]).unwrap();
+        egress
+            .serve(Sockets { stub: socket, proxy: listener, diag: varek_sys::diag::socket().unwrap() })
+            .unwrap();
         Ok(Run { egress, ready, proxy, stub, disk_full, events, setup: self })
     }
 
@@ -150,7 +155,7 @@ impl Run {
     /// As the mediator would hand over a connect to a synthetic address.
     pub fn connect_as(&self, caller: Caller, port: u16) -> TcpStream {
         let stream = TcpStream::connect(self.proxy).unwrap();
-        self.egress.register(stream.local_addr().unwrap(), ([198, 18, 0, 1], port).into(), caller).unwrap();
+        self.egress.register(stream.as_fd(), ([198, 18, 0, 1], port).into(), caller).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         stream.set_nodelay(true).unwrap();
         stream

@@ -1,0 +1,147 @@
+//! `ask` rules on hosts, listeners, requests and MCP calls.
+
+use std::os::unix::net::UnixListener;
+
+use varek_tests::{on_each_backend, wait_until};
+
+use super::live::Live;
+use super::world::World;
+use super::{INSPECT, on_the_host};
+
+const WAITING: &[&str] = &["--ask-timeout", "10m"];
+
+/// Starts `script`, in which `twice COMMAND` makes one call that is to be approved, and one to be denied.
+fn start<'a>(world: &'a World, rules: &str, script: &str) -> Live<'a> {
+    let script = format!(": >paused; twice() {{ get \"$@\"; refused \"$@\"; }}\n{script}");
+    Live::launch(world, world.run(rules).options(WAITING), &script)
+}
+
+#[test]
+fn a_host_is_reached_only_after_an_approval_with_or_without_the_proxy() {
+    on_each_backend(|site| {
+        for (rules, action) in [
+            ("ask host allowed.example.com:443", "net.connect"),
+            ("ask host 192.0.2.10:443\nallow host allowed.example.com:443", "net.connect"),
+            ("proxy on\nask host allowed.example.com:443", "net.proxy"),
+            ("proxy on\nask host 192.0.2.10:443\nallow host allowed.example.com:443", "net.proxy"),
+            (
+                "proxy inspect\nask host allowed.example.com:443\nallow request GET https://allowed.example.com/*",
+                "net.proxy",
+            ),
+            (
+                "proxy on\nproxy upstream http://192.0.2.53:3128\nask host allowed.example.com:443",
+                "net.proxy",
+            ),
+        ] {
+            let world = World::new(site);
+            let live = start(&world, rules, "twice -k https://allowed.example.com/hello");
+            let waiting = site.wait_for_ask(&live.launch);
+            assert!(waiting["calls"].to_string().contains("allowed.example.com:443"), "{waiting}");
+            world.never_saw(&["visit"]);
+            site.answer(&live.launch, &["approve"]);
+            site.answer(&live.launch, &["deny"]);
+            let stream = live.finish();
+            let calls = Vec::from_iter(stream.decisions().filter(|record| record.text("action") == action));
+            assert!(calls[0].allowed() && calls[0].0["approval"].is_object(), "{rules}");
+            assert_eq!((calls.len(), calls[1].text("rule")), (2, "approval_denied"), "{rules}");
+            assert_eq!(world.log("web.log").matches("visit 192.0.2.10").count(), 1);
+        }
+    });
+}
+
+#[test]
+fn a_request_or_an_mcp_call_waits_alone_and_a_refusal_names_its_rule() {
+    on_the_host(|site| {
+        let world = World::new(site);
+        site.make("$SITE/world/www/private=confided $SITE/world/www/mcp=done");
+        let rules = format!(
+            "{}ask mcp https://allowed.example.com/mcp tools/call erase",
+            INSPECT.replace("deny", "ask")
+        );
+        let script = r#"twice https://allowed.example.com/private >said &
+                        get https://allowed.example.com/hello; : >passed; wait $!
+                        twice https://allowed.example.com/mcp -H 'Content-Type: application/json' \
+                            -d '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"erase"}}'"#;
+        let live = start(&world, &rules, script);
+        site.wait_for_ask(&live.launch);
+        wait_until("another request has passed", || site.has("passed"));
+        world.never_saw(&["/private"]);
+        for answer in ["approve", "deny", "approve", "deny"] {
+            site.answer(&live.launch, &[answer]);
+        }
+        let stream = live.finish();
+        let said = site.read("said");
+        assert!(
+            said.starts_with("confided")
+                && said.contains("approval_denied")
+                && said.contains("ask request *"),
+            "{said}"
+        );
+        assert!(stream.find("net.mcp", "#erase").0["approval"].is_object());
+        assert_eq!(["/private", "/mcp"].map(|path| world.log("web.log").matches(path).count()), [1, 1]);
+    });
+}
+
+#[test]
+fn a_waiting_request_ends_with_its_client_and_is_decided_afresh_at_a_reload() {
+    on_the_host(|site| {
+        let world = World::new(site);
+        site.make("$SITE/world/www/private=confided");
+        let asking = INSPECT.replace("deny", "ask");
+        let script = "curl -s -d unread https://allowed.example.com/private &
+                      until [ -e leave ]; do sleep 0.05; done; kill $!
+                      get https://allowed.example.com/private";
+        let live = start(&world, &asking, script);
+        site.wait_for_ask(&live.launch);
+        site.write("leave", "");
+        live.await_record("proxy_close");
+        wait_until("the second request waits", || {
+            site.pending(&live.launch).iter().any(|it| it.to_string().contains("GET "))
+        });
+        live.reload(&INSPECT.replace("deny", "allow")).exited(0);
+        assert!(live.finish().decisions().all(|record| record.0["approval"].is_null()));
+        world.never_saw(&["POST"]);
+
+        let run = world.run(&asking).options(&["--ask-timeout", "0s"]);
+        world
+            .audited(run.output(&["curl", "-s", "https://allowed.example.com/private"]))
+            .said("approval_needed");
+    });
+}
+
+#[test]
+fn an_address_a_unix_socket_and_a_listener_wait_for_their_answers() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        site.make("$SITE/outside/");
+        let listener = UnixListener::bind(site.path("$SITE/outside/socket")).unwrap();
+        std::fs::set_permissions(
+            site.path("$SITE/outside/socket"),
+            std::os::unix::fs::PermissionsExt::from_mode(0o777),
+        )
+        .unwrap();
+        std::thread::spawn(move || listener.incoming().for_each(drop));
+        let rules = "ask host 192.0.2.11:80\nask host unix:$SITE/outside/socket\nask listen 127.0.0.1:4100";
+        let launch = world.run(rules).options(WAITING);
+        let mut agent = launch.agent();
+        agent.expect("udp ready");
+        for call in [
+            "hold-connection web 192.0.2.11:80",
+            "unix-connect $SITE/outside/socket",
+            "udp-bind in 127.0.0.1:4100",
+        ] {
+            for answer in ["deny", "approve"] {
+                agent.tell(call);
+                site.answer(&launch, &[answer]);
+                let said = agent.next_answer().unwrap();
+                assert_eq!(
+                    (said.contains("EACCES"), said.starts_with("ok")),
+                    (answer == "deny", answer == "approve"),
+                    "{call}: {said}"
+                );
+            }
+        }
+        let stream = world.audited(agent.finish()).stream();
+        assert_eq!(stream.decisions().filter(|record| record.0["approval"].is_object()).count(), 3);
+    });
+}
