@@ -47,9 +47,7 @@ impl Job {
         let mut last = None;
         while let Ok(has_event) = self.inbox.wait_with(&self.init) {
             while let Some((signal, info)) = self.inbox.next() {
-                if info.ssi_pid != std::process::id() {
-                    self.on_signal(signal, info.ssi_code == libc::SI_KERNEL);
-                }
+                self.on_signal(signal, info.ssi_code == libc::SI_KERNEL);
             }
             match has_event.then(|| self.init.receive()) {
                 Some(None) => break,
@@ -72,7 +70,7 @@ impl Job {
             SIGCONT => self.resume(),
             // Another process of the job, such as a pager, was stopped for using the lent terminal.
             SIGTTIN | SIGTTOU if from_kernel && self.terminal.as_mut().is_some_and(Terminal::take_back) => {
-                let _ = kill(OWN_GROUP, SIGCONT);
+                signal_rest_of_job(SIGCONT);
             }
             SIGTSTP | SIGTTIN | SIGTTOU if self.agent_is_stopped => self.stop(Pid::this(), signal),
             SIGTSTP | SIGTTIN | SIGTTOU => {
@@ -119,7 +117,7 @@ impl Job {
         }
         let only = SigSet::from(signal);
         let _ = kill(whom, signal).and_then(|()| only.thread_unblock()).and_then(|()| only.thread_block());
-        let was_stopped = Inbox::open(&SIGCONT.into()).is_ok_and(|inbox| inbox.next().is_some());
+        let was_stopped = take_pending(SIGCONT);
         // The kernel does not stop an orphaned group; it fails its uses of the terminal instead.
         if !was_stopped && signal != SIGTSTP {
             self.init.send(&Order::Orphan);
@@ -140,8 +138,19 @@ impl Job {
     /// Had the terminal not been lent, the rest of the job would have got these too: Ctrl-C ends a calling script.
     fn share(&self, number: i32) {
         if let Ok(signal @ (SIGINT | SIGQUIT | SIGHUP | SIGWINCH)) = Signal::try_from(number) {
-            let _ = kill(OWN_GROUP, signal);
+            signal_rest_of_job(signal);
             self.init.send(&Order::Disregard(number));
         }
     }
+}
+
+/// The warden's own copy is dropped at once. It could not be told by its sender later: many kernels blank that for
+/// the whole group once they have signalled init, in whose namespace the warden has no number.
+fn signal_rest_of_job(signal: Signal) {
+    let _ = kill(OWN_GROUP, signal);
+    take_pending(signal);
+}
+
+fn take_pending(signal: Signal) -> bool {
+    Inbox::open(&signal.into()).is_ok_and(|inbox| inbox.next().is_some())
 }
