@@ -8,6 +8,7 @@ use std::sync::Mutex;
 use nix::Result;
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use varek_sys::process::Mount;
 
 use crate::request::lock;
 
@@ -23,18 +24,15 @@ impl Mounts {
     /// Reads a `mountinfo`. A procfs anywhere but at `/proc` is the host's, where `self` would be the warden: it is foreign.
     pub fn parse(mountinfo: &[u8]) -> Result<Self> {
         let mut mounts = Self { own: Vec::new(), proc: Vec::new(), has_foreign_proc: false };
-        for line in mountinfo.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()) {
-            let mut fields = line.split(|&byte| byte == b' ');
-            let id = fields.next().and_then(|id| str::from_utf8(id).ok()?.parse().ok()).ok_or(Errno::EIO)?;
-            let point = fields.nth(3).ok_or(Errno::EIO)?;
-            if fields.skip_while(|field| field != b"-").nth(1).ok_or(Errno::EIO)? == b"proc" {
-                if !is_within(point, b"/proc") {
+        for mount in Mount::all_in(mountinfo)? {
+            if mount.kind == b"proc" {
+                if !mount.point().starts_with("/proc") {
                     mounts.has_foreign_proc = true;
                     continue;
                 }
-                mounts.proc.push(id);
+                mounts.proc.push(mount.id);
             }
-            mounts.own.push(id);
+            mounts.own.push(mount.id);
         }
         mounts.own.sort_unstable();
         Ok(mounts)

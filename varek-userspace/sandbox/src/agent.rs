@@ -16,7 +16,7 @@ use crate::backstop::{self, Backstop};
 use crate::channel::{Channel, Confined};
 use crate::error::{During, Error, Failure, Step};
 use crate::signals::CallerSignals;
-use crate::{Landlock, Spec, filter};
+use crate::{Landlock, NoProgram, Spec, filter, find_program};
 
 /// What the warden prepares for the agent's process.
 pub struct Agent {
@@ -35,7 +35,7 @@ pub struct Agent {
 pub struct Surroundings {
     pub root: OwnedFd,
     pub sock_diag: OwnedFd,
-    pub egress: Option<[OwnedFd; 2]>,
+    pub egress: Vec<OwnedFd>,
     pub backstop: Backstop,
     pub noexec_mounts: Vec<PathBuf>,
 }
@@ -57,6 +57,18 @@ impl Agent {
             report,
             gate,
         })
+    }
+
+    /// Finds the command afresh, since a view can hold programs that the warden does not see.
+    pub fn find_in_view(&mut self, spec: &Spec) -> Result<PathBuf, Failure> {
+        let path = spec.env.iter().find(|(name, _)| name == "PATH").map(|(_, path)| path.as_os_str());
+        let program = match find_program(&spec.argv[0], path.unwrap_or_default(), &spec.cwd) {
+            // Launching these fails as a shell would say.
+            Ok(program) | Err(NoProgram::NotExecutable(program)) => program,
+            Err(NoProgram::NotFound(_)) => PathBuf::new(),
+        };
+        self.program = CString::new(program.as_os_str().as_bytes()).during(Step::Spawn)?;
+        Ok(program)
     }
 
     pub fn live(self, spec: &Spec, surroundings: Surroundings) {
@@ -95,12 +107,12 @@ impl Agent {
             listener: listener.as_raw_fd(),
             root: root.as_raw_fd(),
             sock_diag: sock_diag.as_raw_fd(),
-            egress: egress.as_ref().map(|sockets| sockets.each_ref().map(AsRawFd::as_raw_fd)),
+            egress: egress.iter().map(AsRawFd::as_raw_fd).collect(),
             killable_wait,
             landlock,
             noexec_mounts,
         };
-        Ok((confined, [listener, root, sock_diag].into_iter().chain(egress.into_iter().flatten()).collect()))
+        Ok((confined, [listener, root, sock_diag].into_iter().chain(egress).collect()))
     }
 
     /// Returns the listener, and whether the kernel offered the killable wait.

@@ -45,7 +45,7 @@ pub struct Confined {
     pub listener: RawFd,
     pub root: RawFd,
     pub sock_diag: RawFd,
-    pub egress: Option<[RawFd; 2]>,
+    pub egress: Vec<RawFd>,
     pub killable_wait: bool,
     pub landlock: Landlock,
     pub noexec_mounts: Vec<PathBuf>,

@@ -43,6 +43,7 @@ pub enum Step {
     UserNamespace,
     PrivateMounts,
     Proc,
+    Overlay,
     Terminals,
     Temporary,
     Generated,
@@ -69,6 +70,10 @@ impl Step {
             Self::UserNamespace => ("map the user into the run", NAMESPACES),
             Self::PrivateMounts => ("make the run's mounts private", NAMESPACES),
             Self::Proc => ("mount the run's /proc", "; in a container, leave /proc unmasked"),
+            Self::Overlay => (
+                "mount the copy-on-write view",
+                "; it needs overlayfs, and VAREK_STATE_DIR on a local file system such as ext4, XFS or Btrfs",
+            ),
             Self::Terminals => ("mount the run's /dev/pts", DOCTOR),
             Self::Temporary => ("set up the run's temporary folders", DOCTOR),
             Self::Generated => ("give the run its resolver settings and certificates", DOCTOR),

@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::path::PathBuf;
 use std::{env, fs};
 
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::prctl;
 use nix::unistd::{self, Gid, Uid, User};
 use varek_sys::process;
@@ -31,6 +32,16 @@ impl Identity {
     pub fn caller() -> Result<Self, Error> {
         let groups = unistd::getgroups().during(Step::Account)?.into_iter().map(Gid::as_raw).collect();
         Ok(Self { uid: Uid::effective().as_raw(), gid: Gid::effective().as_raw(), groups })
+    }
+
+    /// Lets this process past the modes of the caller's own files, as root is. It must have one thread.
+    pub fn override_own_modes() -> Result<(), Error> {
+        let caller = Self::caller()?;
+        if caller.uid != 0 {
+            unshare(CloneFlags::CLONE_NEWUSER).during(Step::Namespaces)?;
+            caller.map_into_namespace()?;
+        }
+        Ok(())
     }
 
     /// Maps these ids to themselves in the user namespace that this process has just entered.

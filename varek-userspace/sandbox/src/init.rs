@@ -41,7 +41,7 @@ pub fn live(spec: &Spec, namespaces: CloneFlags, agent: Agent, warden: &Channel)
 fn build(
     spec: &Spec,
     namespaces: CloneFlags,
-    agent: Agent,
+    mut agent: Agent,
     warden: &Channel,
 ) -> Result<(Pid, Option<OwnedFd>), Failure> {
     process::wipe_environment().during(Step::Privileges)?;
@@ -51,16 +51,19 @@ fn build(
     let mounted = mounts::build(spec)?;
     chdir(&spec.cwd).map_err(|errno| Step::Folder.failed(format_args!("{:?}: {errno}", spec.cwd)))?;
 
+    let program = if spec.overlays.is_empty() { spec.program.clone() } else { agent.find_in_view(spec)? };
+
     let flags = SockFlag::SOCK_CLOEXEC;
     let sock_diag = socket(AddressFamily::Netlink, SockType::Datagram, flags, SockProtocol::NetlinkSockDiag)
         .during(Step::Network)?;
     if spec.network == Network::Private {
         process::raise_loopback(sock_diag.as_fd()).during(Step::Network)?;
     }
-    let egress = spec.egress.as_ref().map(Egress::listen).transpose().during(Step::Network)?;
+    let sockets = spec.egress.as_ref().map(Egress::listen).transpose().during(Step::Network)?;
+    let egress = sockets.into_iter().flatten().chain(mounted.live_files).collect();
     // Everything that needs a path is opened here, since in its cgroup the agent's calls are already decided.
     let root = open("/", OFlag::O_PATH | OFlag::O_CLOEXEC, Mode::empty()).during(Step::Descriptors)?;
-    let backstop = Backstop::prepare(spec).during(Step::Backstop)?;
+    let backstop = Backstop::prepare(spec, &program).during(Step::Backstop)?;
     let surroundings = Surroundings { root, sock_diag, egress, backstop, noexec_mounts: mounted.noexec };
 
     process::forbid_gaining_capabilities().during(Step::Privileges)?;

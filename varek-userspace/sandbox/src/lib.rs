@@ -27,6 +27,7 @@ pub use environment::scrubbed_environment;
 pub use error::{Error, Failure, Step};
 pub use identity::{Account, Identity};
 pub use isolation::{Isolation, Landlock};
+pub use mounts::Overlay;
 pub use program::{NoProgram, find_program};
 pub use run::{Killer, Outcome, Paused, Running, start};
 pub use spec::Spec;

@@ -41,7 +41,7 @@ pub struct Paused {
     listener: Option<OwnedFd>,
     root: OwnedFd,
     sock_diag: OwnedFd,
-    egress: Option<[OwnedFd; 2]>,
+    egress: Vec<OwnedFd>,
     inherited: Vec<RawFd>,
     isolation: Isolation,
 }
@@ -93,9 +93,10 @@ impl Paused {
         self.sock_diag.try_clone()
     }
 
-    /// Under [`Spec::egress`]: the resolver's socket and the proxy's listener, in the run's network.
-    pub fn take_egress_sockets(&mut self) -> Option<[OwnedFd; 2]> {
-        self.egress.take()
+    /// Under [`Spec::egress`]: if it has a resolver, its socket, the proxy's listener and a `NETLINK_SOCK_DIAG` socket, all
+    /// in the run's network; then each live file, open for writing.
+    pub fn take_egress_descriptors(&mut self) -> Vec<OwnedFd> {
+        std::mem::take(&mut self.egress)
     }
 
     /// The descriptors that the agent inherits. Until [`Self::release`], the same numbers name them here.
@@ -143,6 +144,11 @@ impl Running {
 }
 
 impl Killer {
+    /// Given the pidfd of a PID namespace's first process.
+    pub fn of(init: OwnedFd) -> Self {
+        Self(Arc::new(init))
+    }
+
     /// Does nothing if the run has ended.
     pub fn kill(&self) {
         let _ = process::pidfd_send_signal(self.0.as_fd(), Signal::SIGKILL);
@@ -196,10 +202,7 @@ fn spawn(spec: &Spec, signals: CallerSignals) -> Result<Paused, Error> {
     let (agent, confined) = await_confinement(&channel, &report)?;
     let process = process::pidfd_open(agent).during(Step::Handover)?;
     let copy = |number| process::pidfd_getfd(process.as_fd(), number).during(Step::Handover);
-    let egress = match confined.egress {
-        Some([resolver, proxy]) => Some([copy(resolver)?, copy(proxy)?]),
-        None => None,
-    };
+    let egress = confined.egress.iter().copied().map(copy).collect::<Result<_, _>>()?;
     Ok(Paused {
         egress,
         listener: Some(copy(confined.listener)?),

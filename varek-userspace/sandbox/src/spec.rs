@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use varek_policy::{Layers, Network, Placement};
 
-use crate::{Egress, Identity};
+use crate::{Egress, Identity, Overlay};
 
 #[derive(Debug)]
 pub struct Spec {
-    /// Launched as given; see [`crate::find_program`].
+    /// Launched as given, unless there are `overlays`; see [`crate::find_program`].
     pub program: PathBuf,
     /// Includes the zeroth.
     pub argv: Vec<OsString>,
@@ -24,6 +24,8 @@ pub struct Spec {
     /// Files and folders beneath `/tmp` or `/dev/shm` that stay the host's, as `cwd` does. Paths that are
     /// missing or lie elsewhere are ignored, and so are those two folders themselves.
     pub host_tmp: Vec<PathBuf>,
+    /// Folders that the run sees through copy-on-write views, each before those beneath it.
+    pub overlays: Vec<Overlay>,
     pub placement: Placement,
     /// The rules from which to derive Landlock and `noexec` backstops, when the mediator performs every file call.
     pub backstop: Option<Arc<Layers>>,

@@ -4,7 +4,7 @@
 
 mod reach;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use landlock::{
     ABI, Access, AccessFs, AccessNet, CompatLevel, Compatible, PathBeneath, PathFd, Ruleset, RulesetAttr,
@@ -33,7 +33,7 @@ pub struct Backstop(Option<RulesetCreated>, Landlock);
 
 impl Backstop {
     /// Opens paths, so it must run in the run's mount namespace and outside its cgroup.
-    pub fn prepare(spec: &Spec) -> Result<Self, RulesetError> {
+    pub fn prepare(spec: &Spec, program: &Path) -> Result<Self, RulesetError> {
         let Some(layers) = &spec.backstop else { return Ok(Self(None, Landlock::Unused)) };
         let Some(abi) = process::landlock_abi() else { return Ok(Self(None, Landlock::Absent)) };
 
@@ -57,7 +57,7 @@ impl Backstop {
         };
 
         let programs =
-            launch_chain(&spec.program).chain(LOADERS.map(PathBuf::from)).filter(|file| file.is_file());
+            launch_chain(program).chain(LOADERS.map(PathBuf::from)).filter(|file| file.is_file());
         // What init cannot open, the agent cannot launch.
         for object in programs.chain(reach::launch_anchors(layers)).flat_map(PathFd::new) {
             // The kernel opens a program for reading as well.

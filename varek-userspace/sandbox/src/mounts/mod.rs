@@ -4,6 +4,7 @@
 //! created on the host.
 
 mod generated;
+mod overlay;
 mod temporary;
 mod terminals;
 
@@ -14,6 +15,7 @@ use nix::fcntl::OFlag;
 use nix::mount::{MsFlags, mount};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
+pub use self::overlay::Overlay;
 use crate::Spec;
 use crate::backstop::may_launch_beneath;
 use crate::error::{During, Failure, Step};
@@ -25,12 +27,15 @@ pub struct Mounted {
     pub noexec: Vec<PathBuf>,
     /// While this is open, the user's terminal keeps its name in the run.
     pub terminal_name: Option<OwnedFd>,
+    /// The generated files that the warden goes on writing.
+    pub live_files: Vec<OwnedFd>,
 }
 
 pub fn build(spec: &Spec) -> Result<Mounted, Failure> {
     // The host's later mounts stay out, and these stay in.
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE).during(Step::PrivateMounts)?;
     mount_proc().during(Step::Proc)?;
+    overlay::cover(&spec.overlays)?;
     let terminal_name = terminals::replace().during(Step::Terminals)?;
 
     let mut noexec = Vec::new();
@@ -42,10 +47,9 @@ pub fn build(spec: &Spec) -> Result<Mounted, Failure> {
             .map_err(|error| Step::Temporary.failed(format_args!("{folder:?}: {error}")))?;
         noexec.extend((!launchable).then_some(folder));
     }
-    if let Some(egress) = &spec.egress {
-        generated::show(&egress.files).during(Step::Generated)?;
-    }
-    Ok(Mounted { noexec, terminal_name })
+    let live_files = spec.egress.as_ref().map(|egress| generated::show(&egress.files));
+    let live_files = live_files.transpose().during(Step::Generated)?.unwrap_or_default();
+    Ok(Mounted { noexec, live_files, terminal_name })
 }
 
 fn mount_proc() -> nix::Result<()> {

@@ -3,11 +3,13 @@
 mod confine;
 mod descriptors;
 mod lifecycle;
+mod mounts;
 mod signals;
 
 pub use confine::*;
 pub use descriptors::*;
 pub use lifecycle::*;
+pub use mounts::*;
 pub use signals::*;
 
 /// Has all threads share two heaps. Each would otherwise keep the most that it ever needed, and threads come and go.
