@@ -1,1 +1,223 @@
-//! `varek diff`, `apply` and `discard`.
+//! `run --disposable`, and what becomes of its change: `varek diff`, `apply` and `discard`.
+
+mod report;
+
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use varek_disposable::{Changes, Error, Kind, Patch, Store, Workspace};
+use varek_evidence::display_path;
+use varek_policy::{Places, printable};
+use varek_warden::disposable::{Mode, open_store};
+
+use crate::{complain, print, say, status_of};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Flags {
+    /// Work on a copy-on-write view of the workspace; `varek diff`, `apply` and `discard` deal with the change
+    #[arg(long)]
+    disposable: bool,
+    /// Carry on in the view of a disposable run, under the same policy [default: the latest]
+    #[arg(long, value_name = "RUN")]
+    resume: Option<Option<String>>,
+}
+
+impl Flags {
+    pub fn mode(self) -> Mode {
+        self.resume.map_or(if self.disposable { Mode::Disposable } else { Mode::Direct }, Mode::Resume)
+    }
+}
+
+/// The end of a run's summary.
+pub fn next_steps(request: &varek_warden::Request, run: &str) -> Option<String> {
+    let take =
+        if request.sources.dry_run { String::new() } else { format!("`varek apply {run}` takes it, ") };
+    (request.workspace_mode != Mode::Direct).then(|| {
+        format!(
+            "  the workspace is untouched: `varek diff {run}` shows the run's change,\n  \
+             {take}`varek discard {run}` drops it, and `varek run --resume {run}` carries on"
+        )
+    })
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show what a disposable run changed, or export it as a patch
+    Diff(Diff),
+    /// Apply all of a disposable run's change to the workspace, or none of it
+    Apply(Apply),
+    /// Drop a disposable run's change
+    Discard(Discard),
+}
+
+#[derive(clap::Args)]
+pub struct Diff {
+    /// A run's id, or its start [default: the latest]
+    run: Option<String>,
+    /// Print a patch that `git apply` takes
+    #[arg(long, short, conflicts_with_all = ["json", "list"])]
+    patch: bool,
+    /// Have the patch also overwrite what has changed in the original since
+    #[arg(long, requires = "patch")]
+    with_conflicts: bool,
+    /// List the disposable runs whose changes are kept
+    #[arg(long, conflicts_with = "run")]
+    list: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Apply {
+    /// A run's id, or its start [default: the latest]
+    run: Option<String>,
+    /// Take back an apply that was interrupted, instead of finishing it
+    #[arg(long)]
+    undo: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Discard {
+    /// A run's id, or its start [default: the latest]
+    run: Option<String>,
+    /// Every change whose last run is older than this, such as `12h` or `7d`
+    #[arg(long, value_name = "AGE", conflicts_with = "run", value_parser = humantime::parse_duration)]
+    older_than: Option<Duration>,
+}
+
+impl Command {
+    pub fn execute(self) -> anyhow::Result<ExitCode> {
+        let store = open_store(&Places::discover()?);
+        let outcome = match self {
+            Self::Diff(command) => command.execute(&store),
+            Self::Apply(command) => command.execute(&store).inspect(|_| store.tidy()),
+            Self::Discard(command) => command.execute(&store).inspect(|_| store.tidy()),
+        };
+        outcome.or_else(|error| match error.downcast_ref() {
+            Some(refusal) if Error::is_refusal(refusal) => Ok(complain(refusal, 1)),
+            // The message already holds its cause.
+            _ => Err(anyhow::anyhow!("{error}")),
+        })
+    }
+}
+
+fn find(store: &Store, run: Option<String>) -> Result<Workspace, Error> {
+    store.find(run.as_deref(), &std::env::current_dir().unwrap_or_default())
+}
+
+impl Diff {
+    fn execute(self, store: &Store) -> anyhow::Result<ExitCode> {
+        if self.list {
+            let (workspaces, faults) = store.list()?;
+            faults.iter().for_each(say);
+            print(&report::kept(&workspaces, self.json)?)?;
+            return Ok(status_of(faults.is_empty()));
+        }
+        let workspace = find(store, self.run)?;
+        let changes = workspace.changes()?;
+        if workspace.is_busy() {
+            say("the run is still live, so this is its change so far");
+        }
+        if self.patch {
+            return match write_patch(&changes, self.with_conflicts) {
+                Err(error)
+                    if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
+                {
+                    Ok(ExitCode::SUCCESS)
+                }
+                written => written.map(status_of),
+            };
+        }
+        print(&if self.json {
+            report::json(&workspace, &changes)
+        } else {
+            report::text(&workspace, &changes)
+        })?;
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Says no if it left out a conflict.
+fn write_patch(changes: &Changes, with_conflicts: bool) -> anyhow::Result<bool> {
+    let (patch, is_terminal) = (Patch::new(changes), io::stdout().is_terminal());
+    let (mut out, mut is_whole, mut unexpressed) = (BufWriter::new(io::stdout().lock()), true, 0);
+    for (index, change) in changes.list.iter().enumerate() {
+        let text = patch.of(change)?;
+        if text.is_empty() {
+            // Git makes and removes a folder along with its contents.
+            let has_contents =
+                changes.list.get(index + 1).is_some_and(|next| next.path.starts_with(&change.path));
+            let is_implied = has_contents && (change.before().is_none() || change.after().is_none());
+            unexpressed += usize::from(!is_implied && change.kind != Kind::Touched);
+        } else if change.conflicts && !with_conflicts {
+            is_whole = false;
+            say(format_args!("left out {}: the original has changed there", display_path(&change.path)));
+        } else if is_terminal {
+            for piece in text.split_inclusive(|byte| b"\t\n".contains(byte)) {
+                let (words, blank) = piece.split_at(piece.len() - 1);
+                write!(out, "{}{}", printable(words), char::from(blank[0]))?;
+            }
+        } else {
+            out.write_all(&text)?;
+        }
+    }
+    out.flush()?;
+    if unexpressed > 0 {
+        say(format_args!(
+            "a patch cannot hold git's own files, empty folders, special files or most mode bits ({unexpressed} here); \
+             `varek apply` takes them"
+        ));
+    }
+    if !is_whole {
+        say("`--with-conflicts` puts the run's versions in the patch too");
+    }
+    Ok(is_whole)
+}
+
+impl Apply {
+    fn execute(self, store: &Store) -> anyhow::Result<ExitCode> {
+        let workspace = find(store, self.run)?;
+        let (run, folder) = (workspace.manifest.name(), display_path(&workspace.manifest.workspace));
+        if self.undo {
+            workspace.undo()?;
+            print(&format!("{run} undone: {folder} is as it was, and the change is kept\n"))?;
+        } else {
+            let applied = workspace.apply()?;
+            for path in &applied.without_set_id {
+                say(format_args!("{} was written without its set-id bits", display_path(path)));
+            }
+            print(&format!("{run} applied: {} in {folder}\n", report::counted(applied.changes, "change")))?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+impl Discard {
+    fn execute(self, store: &Store) -> anyhow::Result<ExitCode> {
+        let outcomes = match self.older_than {
+            Some(age) => store.discard_older_than(age)?,
+            None => {
+                let workspace = find(store, self.run)?;
+                let run = workspace.manifest.name();
+                workspace.discard()?;
+                vec![Ok(run)]
+            }
+        };
+        let mut all_went = true;
+        for outcome in outcomes {
+            match outcome {
+                Ok(run) => print(&format!("{run} discarded\n"))?,
+                // What is in use is not old.
+                Err(Error::Busy(_) | Error::Closed(..)) => {}
+                Err(why) => {
+                    all_went = false;
+                    say(why);
+                }
+            }
+        }
+        Ok(status_of(all_went))
+    }
+}

@@ -78,7 +78,9 @@ impl Site {
         match workload {
             Workload::OpenShallow => vec![work.join("notes.txt")],
             Workload::OpenDeep => vec![work.join("level/".repeat(30)).join("notes.txt")],
-            Workload::OpenDistinct => [self.tree("repo"), self.tree("more")].concat(),
+            Workload::OpenDistinct | Workload::StartDisposable => {
+                [self.tree("repo"), self.tree("more")].concat()
+            }
             Workload::OpenCold => (0..self.size(3000, 500))
                 .map(|n| work.join(format!("cold/{:02}/{n:04}/notes.txt", n / 100)))
                 .collect(),

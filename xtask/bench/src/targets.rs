@@ -68,6 +68,7 @@ fn on_host(workload: Workload) -> Vec<Comparison> {
 fn of_start(workload: Workload) -> Vec<Comparison> {
     let at_most = match workload {
         StartPlan | StartHeldPlan => return vec![total(workload, Peer::Varek, 1.25)],
+        StartDisposable => return vec![total(workload, Peer::Varek, 2.0)],
         StartNewWorkspace => 2.0,
         CompileBaseline => 5.0,
         CompileManyRules => 200.0,

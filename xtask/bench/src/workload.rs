@@ -49,6 +49,8 @@ pub enum Workload {
     StartNewWorkspace,
     StartPlan,
     StartHeldPlan,
+    /// With 100,000 files in the workspace, where the plain start is then measured too.
+    StartDisposable,
     CompileBaseline,
     CompileManyRules,
 }

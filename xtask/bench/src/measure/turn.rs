@@ -67,15 +67,18 @@ impl Bench {
                     under_baseline.arg("--plan").arg(self.site.plan());
                     under_baseline.args((workload == Workload::StartHeldPlan).then_some("--hold-to-plan"));
                 }
+                under_baseline.args((workload == Workload::StartDisposable).then_some("--disposable"));
                 under_baseline.args(["--", TRUE]);
                 under_baseline
             }
             _ => peer.command(self, Path::new(TRUE)),
         };
         match workload {
-            Workload::Start | Workload::StartPlan | Workload::StartHeldPlan => &mut command,
             Workload::StartNewWorkspace => command.current_dir(&fresh),
-            _ => command.env("VAREK_STATE_DIR", fresh.path()),
+            Workload::CompileBaseline | Workload::CompileManyRules => {
+                command.env("VAREK_STATE_DIR", fresh.path())
+            }
+            _ => &mut command,
         };
         self.overall(|| succeed(&mut command))
     }

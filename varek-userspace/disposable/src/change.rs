@@ -1,0 +1,168 @@
+//! What a disposable workspace would do to its original.
+
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::FileType;
+
+use crate::error::Error;
+use crate::layer::{Layer, Pair};
+use crate::seal::Seal;
+use crate::tree::Stamp;
+use crate::workspace::Workspace;
+
+pub(crate) const SET_ID: u32 = 0o6000;
+
+/// Every change, a folder before its contents.
+pub struct Changes<'a> {
+    pub(crate) layers: Vec<Layer<'a>>,
+    pub(crate) workspace: &'a Path,
+    pub list: Vec<Change>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Change {
+    /// Relative to the workspace, or absolute if it lies outside.
+    pub path: PathBuf,
+    pub kind: Kind,
+    /// Where it leads, if it is now a symbolic link.
+    pub target: Option<PathBuf>,
+    /// Whether the original has changed here since the run saw it.
+    pub conflicts: bool,
+    pub(crate) layer: usize,
+    pub(crate) pair: Pair,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Added,
+    Deleted,
+    /// In content, type or mode.
+    Modified,
+    /// Only in time, group, extended attributes or hard links.
+    Touched,
+}
+
+/// What a name holds, before or after.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Object {
+    /// `file`, `folder`, `symlink`, `fifo`, `socket` or `device`.
+    pub kind: &'static str,
+    pub mode: u32,
+    /// 0 for a folder.
+    pub size: u64,
+}
+
+impl Workspace {
+    /// Changes nothing, so it can be asked while a run is live.
+    pub fn changes(&self) -> Result<Changes<'_>, Error> {
+        self.ensure_settled()?;
+        let (layers, workspace) = (Layer::all(self)?, &self.manifest.workspace);
+        let (mut seal, mut list) = (Seal::read(self)?, Vec::new());
+        for layer in &layers {
+            let is_replaced = !layer.has_its_original()?;
+            let compare = |pair: &Pair| {
+                let conflicts = !seal.holds(layer, pair)? || is_replaced;
+                // Where both came to the same content, the original's stays.
+                if let Some(kind) =
+                    kind_of(layer, pair)?.filter(|&kind| !(conflicts && kind == Kind::Touched))
+                {
+                    let full = layer.original.full(&pair.path);
+                    let path = full.strip_prefix(workspace).unwrap_or(&full).to_owned();
+                    let link = pair.new.filter(|new| new.kind() == FileType::Symlink);
+                    let target = link.map(|_| layer.upper.link_target(&pair.path)).transpose()?;
+                    list.push(Change {
+                        path,
+                        kind,
+                        target,
+                        conflicts,
+                        layer: layer.number,
+                        pair: pair.clone(),
+                    });
+                }
+                Ok(())
+            };
+            layer.walk(compare, Err)?;
+        }
+        Ok(Changes { layers, workspace, list })
+    }
+}
+
+impl Change {
+    pub fn before(&self) -> Option<Object> {
+        self.pair.old.map(Object::of)
+    }
+
+    pub fn after(&self) -> Option<Object> {
+        self.pair.new.map(Object::of)
+    }
+
+    /// Whether it has a set-id bit, which an apply leaves off.
+    pub fn loses_set_id(&self) -> bool {
+        self.pair.new.is_some_and(|new| !new.is_folder() && new.mode & SET_ID != 0)
+    }
+
+    /// Whether it lies in a repository's own folder, where git applies no patch.
+    pub fn is_gits_own(&self) -> bool {
+        let is_reserved =
+            |name: &std::ffi::OsStr| [".git", "git~1"].iter().any(|it| name.eq_ignore_ascii_case(it));
+        self.path.is_absolute() || self.path.iter().any(is_reserved)
+    }
+}
+
+impl Object {
+    fn of(stamp: Stamp) -> Self {
+        let kind = match stamp.kind() {
+            FileType::RegularFile => "file",
+            FileType::Directory => "folder",
+            FileType::Symlink => "symlink",
+            FileType::Fifo => "fifo",
+            FileType::Socket => "socket",
+            _ => "device",
+        };
+        Self { kind, mode: stamp.permissions(), size: if stamp.is_folder() { 0 } else { stamp.size } }
+    }
+}
+
+fn kind_of(layer: &Layer, pair: &Pair) -> Result<Option<Kind>, Error> {
+    let (Some(old), Some(new), path) = (pair.old, pair.new, &pair.path) else {
+        return Ok(Some(if pair.old.is_none() { Kind::Added } else { Kind::Deleted }));
+    };
+    if old.mode != new.mode {
+        return Ok(Some(Kind::Modified));
+    } else if old.is_folder() {
+        // Without root, the top of a view cannot be given the original's group.
+        return Ok((old.group != new.group && pair.old_parent.is_some()).then_some(Kind::Touched));
+    } else if old.size != new.size || !has_same_content(layer, path, old.kind())? {
+        return Ok(Some(Kind::Modified));
+    }
+    // Merely opening a file for writing copies it.
+    let is_same = (old.modified, old.group, new.links) == (new.modified, new.group, 1)
+        && layer.original.attributes(path)? == layer.upper.attributes(path)?;
+    Ok((!is_same).then_some(Kind::Touched))
+}
+
+fn has_same_content(layer: &Layer, path: &Path, kind: FileType) -> Result<bool, Error> {
+    match kind {
+        FileType::Symlink => Ok(layer.original.link_target(path)? == layer.upper.link_target(path)?),
+        FileType::RegularFile => {
+            let same = same_bytes(layer.original.file(path)?, layer.upper.file(path)?);
+            layer.original.doing(same, "compare", path)
+        }
+        _ => Ok(true),
+    }
+}
+
+fn same_bytes(one: impl Read, other: impl Read) -> std::io::Result<bool> {
+    let (mut one, mut other) =
+        (BufReader::with_capacity(1 << 16, one), BufReader::with_capacity(1 << 16, other));
+    loop {
+        let (these, those) = (one.fill_buf()?, other.fill_buf()?);
+        let length = these.len().min(those.len());
+        if length == 0 || these[..length] != those[..length] {
+            return Ok(these.is_empty() && those.is_empty());
+        }
+        one.consume(length);
+        other.consume(length);
+    }
+}
