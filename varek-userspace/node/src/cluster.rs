@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use k8s_openapi::ByteString;
 use serde::{Deserialize, Serialize};
-use varek_evidence::display_safe;
+use varek_policy::printable;
 use varek_warden::container::Order;
 
 use crate::annotations::Wishes;
@@ -52,10 +52,12 @@ impl Subject {
     /// The node's log line, from the policy's name or the refusal.
     pub(crate) fn outcome(&self, outcome: Result<&String, &String>) -> String {
         let Self { namespace, pod, container, .. } = self;
-        display_safe(match outcome {
-            Ok(policy) => format!("{namespace}/{pod}/{container}: under the policy {policy}"),
-            Err(why) => format!("{namespace}/{pod}/{container}: refused: {why}"),
-        })
+        let outcome = match outcome {
+            Ok(policy) => format!("under the policy {policy}"),
+            // The later lines only quote the policy.
+            Err(why) => format!("refused: {}", why.lines().next().unwrap_or_default()),
+        };
+        printable(format!("{namespace}/{pod}/{container}: {outcome}").as_bytes())
     }
 }
 
