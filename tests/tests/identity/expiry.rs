@@ -1,13 +1,21 @@
 //! A token or an SVID that expires during the run.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde_json::json;
-use varek_tests::{Agent, Launch, Site, count, in_vm, on_each_backend, skip, wait_until};
+use varek_tests::{Agent, Launch, Site, count, on_each_backend, skip, wait_until};
 
 use super::authority::{Authority, TRUST, valid};
 use super::provider::Provider;
 use super::{now, svids};
+
+/// Ample seconds for a run to start on this host, once its daemon is up.
+fn time_to_start(site: &Site) -> i64 {
+    site.run(TRUST).output(&["/bin/true"]).exited(0);
+    let began = Instant::now();
+    site.run(TRUST).agent().finish();
+    5 + (began.elapsed() * 5).as_secs() as i64
+}
 
 /// Runs the same agent twice side by side: revoked at the expiry, as by default, and with that only recorded.
 fn outlive<'a>(site: &'a Site, who: &str, launch: impl Fn() -> (Launch<'a>, i64)) {
@@ -37,7 +45,7 @@ fn outlive<'a>(site: &'a Site, who: &str, launch: impl Fn() -> (Launch<'a>, i64)
 #[test]
 fn an_expired_svid_revokes_the_run_or_is_only_recorded() {
     on_each_backend(|site| {
-        let (root, life) = (Authority::trusted(site), if in_vm() { 30 } else { 8 });
+        let (root, life) = (Authority::trusted(site), time_to_start(site));
         outlive(site, "agent", || {
             let expires = now() + life;
             // The leaf outlasts its authority, which must count.
@@ -53,9 +61,9 @@ fn an_expired_token_revokes_the_run_or_is_only_recorded() {
         return skip("a token lasts over a minute; set VAREK_TEST_FULL=1");
     }
     on_each_backend(|site| {
-        let provider = Provider::start(site);
+        let (provider, spare) = (Provider::start(site), time_to_start(site));
         outlive(site, "user", || {
-            let expires = now() + if in_vm() { 90 } else { 70 };
+            let expires = now() + 60 + spare;
             (provider.run(&provider.token(json!({ "exp": expires }))), expires)
         });
     });

@@ -36,6 +36,7 @@ fn exports_validate_against_the_official_schemas() {
     odd.stream.event("revoked", Value::Null).unwrap();
     let mut streams = vec![(host.varied_run(), host.pinned()), (odd.finish(), host.pinned())];
     streams.push((crate::traffic::busy_run(&host), host.pinned()));
+    streams.push((crate::identity::named_run(&host), host.pinned()));
     streams.extend(crate::upstream::sample().map(|(folder, options)| (folder.join("verdicts.log"), options)));
 
     let mut events = ocsf(&streams[0].0, &Host::new().pinned(), Follow::No);

@@ -1,11 +1,11 @@
 //! Streams that say for whom they acted, and false ones signed with the right key.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use varek_common::Action;
 use varek_evidence::*;
-use varek_policy::{Trust, TrustedDomain, TrustedIssuer};
+use varek_policy::{Trust, TrustedDomain, TrustedIssuer, Verdict};
 use varek_solver::Solver;
 
 use crate::fixture::*;
@@ -38,6 +38,16 @@ fn run_for_user(host: &Host, expires: u64, on_expiry: OnExpiry) -> Run {
         stream: Stream::create(host.options.clone(), RunStart { on_behalf_of, ..start(policy) }).unwrap(),
         solver,
     }
+}
+
+/// One with a user, an SVID, a refused signal and an expiry.
+pub fn named_run(host: &Host) -> PathBuf {
+    let expires = now_ns() / SECOND + 3600;
+    let mut run = run_for_user(host, expires, OnExpiry::Record);
+    run.read("/usr/lib/libc.so.6");
+    run.stream.decision(&Decision::new(Action::Signal, b"process:4", 0, Verdict::Unsatisfied)).unwrap();
+    run.stream.event(EXPIRED, json!({ "who": "user", "expires": expires })).unwrap();
+    run.finish()
 }
 
 fn failure_if(host: &Host, stream: &Path, change: impl Fn(&str) -> String) -> String {
