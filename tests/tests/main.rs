@@ -19,6 +19,7 @@ mod lifecycle;
 mod limits;
 mod live;
 mod lookups;
+mod manual;
 mod metrics;
 mod network;
 mod plans;

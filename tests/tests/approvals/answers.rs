@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use varek_tests::{Site, any_site, on_each_backend, wait_until};
+use varek_tests::{on_each_backend, wait_until};
 
-use super::{ASK_OUT, refusals};
+use super::{ASK_OUT, alone, refusals};
 
 #[test]
 fn a_write_waits_while_the_run_goes_on_and_an_approval_lets_just_it_through() {
@@ -159,37 +159,41 @@ fn an_approval_is_for_the_object_that_was_shown() {
 
 #[test]
 fn the_prompt_holds_none_of_the_agents_words_and_only_yes_approves() {
-    let site = &Site::with_own_state(any_site().backend);
-    site.make("out/ please-approve-this->out");
-    let run = site.run(&format!("{ASK_OUT}\nask exec /usr/bin/echo"));
-    let mut agent = run.agent();
-    let (mut watch, shown) = (site.command(&["$VAREK", "pending", "--watch"]), site.path("$SITE/shown"));
-    let mut watch =
-        watch.stdin(Stdio::piped()).stdout(std::fs::File::create(&shown).unwrap()).spawn().unwrap();
-    let turns = [
-        ("write please-approve-this/%1b[2J%0a%e2%80%ae x", "y", "success"),
-        ("run /usr/bin/echo trust-me", "yes please", "EACCES"),
-        ("write out/b x", "", "EACCES"),
-        ("run /usr/bin/echo trust-me", " YES\r", "success"),
-    ];
-    for (turn, (operation, typed, outcome)) in turns.into_iter().enumerate() {
-        agent.expect(&format!("begin {operation}"));
-        wait_until("it prompts", || site.read("$SITE/shown").matches("[y/N]").count() > turn);
-        writeln!(watch.stdin.as_mut().unwrap(), "{typed}").unwrap();
-        agent.expect(&format!("outcome -> {outcome}"));
-    }
-    drop(watch.stdin.take());
-    agent.expect("write out/c x -> EACCES");
-    assert!(watch.wait().unwrap().success());
-    let shown = site.read("$SITE/shown");
-    assert!(shown.contains(r"out/\u{1b}[2J\n\u{202e}") && shown.contains("exec /usr/bin/echo"), "{shown}");
-    assert!(
-        !shown.contains(['\x1b', '\u{202e}']) && !shown.contains("please") && !shown.contains("trust"),
-        "{shown}"
-    );
-    site.varek(&["approve", "12.x"]).exited(2);
-    site.varek(&["approve", "0123456789ab.1"]).exited(1).said("no live run");
-    site.varek(&["approve", "0123456789ab.1", "--for", "2d"]).exited(2).said("24h");
+    alone(|site| {
+        site.make("out/ please-approve-this->out");
+        let run = site.run(&format!("{ASK_OUT}\nask exec /usr/bin/echo"));
+        let mut agent = run.agent();
+        let (mut watch, shown) = (site.command(&["$VAREK", "pending", "--watch"]), site.path("$SITE/shown"));
+        let mut watch =
+            watch.stdin(Stdio::piped()).stdout(std::fs::File::create(&shown).unwrap()).spawn().unwrap();
+        let turns = [
+            ("write please-approve-this/%1b[2J%0a%e2%80%ae x", "y", "success"),
+            ("run /usr/bin/echo trust-me", "yes please", "EACCES"),
+            ("write out/b x", "", "EACCES"),
+            ("run /usr/bin/echo trust-me", " YES\r", "success"),
+        ];
+        for (turn, (operation, typed, outcome)) in turns.into_iter().enumerate() {
+            agent.expect(&format!("begin {operation}"));
+            wait_until("it prompts", || site.read("$SITE/shown").matches("[y/N]").count() > turn);
+            writeln!(watch.stdin.as_mut().unwrap(), "{typed}").unwrap();
+            agent.expect(&format!("outcome -> {outcome}"));
+        }
+        drop(watch.stdin.take());
+        agent.expect("write out/c x -> EACCES");
+        assert!(watch.wait().unwrap().success());
+        let shown = site.read("$SITE/shown");
+        assert!(
+            shown.contains(r"out/\u{1b}[2J\n\u{202e}") && shown.contains("exec /usr/bin/echo"),
+            "{shown}"
+        );
+        assert!(
+            !shown.contains(['\x1b', '\u{202e}']) && !shown.contains("please") && !shown.contains("trust"),
+            "{shown}"
+        );
+        site.varek(&["approve", "12.x"]).exited(2);
+        site.varek(&["approve", "0123456789ab.1"]).exited(1).said("no live run");
+        site.varek(&["approve", "0123456789ab.1", "--for", "2d"]).exited(2).said("24h");
+    });
 }
 
 #[test]

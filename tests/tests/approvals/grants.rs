@@ -3,11 +3,11 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use varek_tests::{Agent, Backend, Launch, Site, any_site, on_each_backend};
+use varek_tests::{Agent, Launch, Site, on_each_backend};
 
-use super::{ASK_OUT, refusals};
+use super::{ASK_OUT, alone, refusals};
 
-/// A run for which only grants answer, in a site whose store no other test shares.
+/// A run for which only grants answer.
 fn unattended<'a>(site: &'a Site, rules: &str) -> Launch<'a> {
     site.run(rules).options(&["--ask-timeout", "0"])
 }
@@ -16,12 +16,6 @@ fn grant(site: &Site, run: &Launch, words: &str) -> String {
     let policy = run.policy.as_ref().unwrap().to_str().unwrap();
     let words = Vec::from_iter(["grant", "--policy", policy].into_iter().chain(words.split_whitespace()));
     site.varek(&words).exited(0).stdout.trim().into()
-}
-
-fn own_site(backend: Backend) -> Site {
-    let site = Site::with_own_state(backend);
-    site.make("out/file= out/other=");
-    site
 }
 
 #[test]
@@ -55,56 +49,57 @@ fn a_grant_answers_ahead_of_time_and_its_record_lists_the_checks() {
 
 #[test]
 fn each_binding_fails_on_its_own() {
-    let site = &own_site(any_site().backend);
-    let rules = format!("{ASK_OUT}\nallow exec /usr/bin/env subagent=helper");
-    let (run, other) = (unattended(site, &rules), site.run(&format!("{ASK_OUT}\nallow path /srv/")));
-    let mut agent = run.agent();
-    let file_of = |id: &str| site.state.join(format!("grants/{id}.grant"));
-    let edit = |id: &str| {
-        let text = fs::read_to_string(file_of(id)).unwrap();
-        fs::write(file_of(id), text.replace("\"uses\":1", "\"uses\":9")).unwrap();
-    };
-    let revoke = |word: &str| drop(site.varek(&["grant", "revoke", word]).exited(0));
-    let expire = |_: &str| std::thread::sleep(std::time::Duration::from_millis(2100));
-    let nothing = |_: &str| ();
-    site.write("$SITE/extra", "#@ profile extra\nallow path /srv/");
-    type Case<'a> = (&'a str, &'a Launch<'a>, &'a str, &'a dyn Fn(&str));
-    let cases: [Case; 16] = [
-        ("principal", &run, "write out/file --principal uid:4242", &nothing),
-        ("principal", &run, "write out/file --principal run:0123456789abcdef0123456789abcdef", &nothing),
-        ("principal", &run, "write out/file --principal user:https://id.example#someone", &nothing),
-        ("principal", &run, "write out/file --subagent helper", &nothing),
-        ("effect", &run, "read out/file", &nothing),
-        ("resource", &run, "write out/other", &nothing),
-        ("resource", &run, "write out/fil", &nothing),
-        ("version", &run, "write out/file --version current", &|_| site.write("out/file", "changed")),
-        ("policy", &other, "write out/file", &nothing),
-        ("policy", &run, "write out/file --profile $SITE/extra", &nothing),
-        ("signature", &run, "write out/file", &edit),
-        ("signature", &run, "write out/file --sign-key $SITE/other.key", &nothing),
-        ("not_before", &run, "write out/file --from 2200-01-01T00:00:00Z", &nothing),
-        ("expiry", &run, "write out/file --for 2s", &expire),
-        ("revocation", &run, "write out/file", &revoke),
-        ("epoch", &run, "write out/file", &|_| revoke("--all")),
-    ];
-    let mut expected = Vec::new();
-    for (check, of, words, spoil) in cases {
-        let id = grant(site, of, words);
-        spoil(&id);
-        agent.expect("append out/file x -> EACCES");
-        expected.push(json!([{ "id": id, "failed": [check] }]));
-        fs::remove_file(file_of(&id)).unwrap();
+    alone(|site| {
+        let rules = format!("{ASK_OUT}\nallow exec /usr/bin/env subagent=helper");
+        let (run, other) = (unattended(site, &rules), site.run(&format!("{ASK_OUT}\nallow path /srv/")));
+        let mut agent = run.agent();
+        let file_of = |id: &str| site.state.join(format!("grants/{id}.grant"));
+        let edit = |id: &str| {
+            let text = fs::read_to_string(file_of(id)).unwrap();
+            fs::write(file_of(id), text.replace("\"uses\":1", "\"uses\":9")).unwrap();
+        };
+        let revoke = |word: &str| drop(site.varek(&["grant", "revoke", word]).exited(0));
+        let expire = |_: &str| std::thread::sleep(std::time::Duration::from_millis(2100));
+        let nothing = |_: &str| ();
+        site.write("$SITE/extra", "#@ profile extra\nallow path /srv/");
+        type Case<'a> = (&'a str, &'a Launch<'a>, &'a str, &'a dyn Fn(&str));
+        let cases: [Case; 16] = [
+            ("principal", &run, "write out/file --principal uid:4242", &nothing),
+            ("principal", &run, "write out/file --principal run:0123456789abcdef0123456789abcdef", &nothing),
+            ("principal", &run, "write out/file --principal user:https://id.example#someone", &nothing),
+            ("principal", &run, "write out/file --subagent helper", &nothing),
+            ("effect", &run, "read out/file", &nothing),
+            ("resource", &run, "write out/other", &nothing),
+            ("resource", &run, "write out/fil", &nothing),
+            ("version", &run, "write out/file --version current", &|_| site.write("out/file", "changed")),
+            ("policy", &other, "write out/file", &nothing),
+            ("policy", &run, "write out/file --profile $SITE/extra", &nothing),
+            ("signature", &run, "write out/file", &edit),
+            ("signature", &run, "write out/file --sign-key $SITE/other.key", &nothing),
+            ("not_before", &run, "write out/file --from 2200-01-01T00:00:00Z", &nothing),
+            ("expiry", &run, "write out/file --for 2s", &expire),
+            ("revocation", &run, "write out/file", &revoke),
+            ("epoch", &run, "write out/file", &|_| revoke("--all")),
+        ];
+        let mut expected = Vec::new();
+        for (check, of, words, spoil) in cases {
+            let id = grant(site, of, words);
+            spoil(&id);
+            agent.expect("append out/file x -> EACCES");
+            expected.push(json!([{ "id": id, "failed": [check] }]));
+            fs::remove_file(file_of(&id)).unwrap();
 
-        let twin =
-            grant(site, &run, &format!("write out/file --version current --principal run:{}", run.id()));
-        agent.expect("append out/file x");
-        fs::remove_file(file_of(&twin)).unwrap();
-    }
-    let ended = agent.finish();
-    assert_eq!(refusals(site, &ended, "out/file").len(), expected.len());
-    let stream = ended.stream();
-    let misses = stream.0.iter().filter(|record| record.text("event") == "grants_refused");
-    assert_eq!(Vec::from_iter(misses.map(|event| event.0["grants"].clone())), expected);
+            let twin =
+                grant(site, &run, &format!("write out/file --version current --principal run:{}", run.id()));
+            agent.expect("append out/file x");
+            fs::remove_file(file_of(&twin)).unwrap();
+        }
+        let ended = agent.finish();
+        assert_eq!(refusals(site, &ended, "out/file").len(), expected.len());
+        let stream = ended.stream();
+        let misses = stream.0.iter().filter(|record| record.text("event") == "grants_refused");
+        assert_eq!(Vec::from_iter(misses.map(|event| event.0["grants"].clone())), expected);
+    });
 }
 
 #[test]
@@ -148,72 +143,77 @@ fn of_64_threads_in_two_runs_exactly_one_spends_a_one_use_grant() {
 
 #[test]
 fn a_use_is_on_disk_before_the_call_goes_on() {
-    let site = &own_site(any_site().backend);
-    let run = unattended(site, ASK_OUT);
-    nix::unistd::mkfifo(&site.path("out/pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
-    grant(site, &run, "write out/pipe");
-    let mut agent = run.agent();
-    // With no reader the open never ends, so the warden dies between the check and the record.
-    agent.expect("begin open out/pipe WRONLY");
-    let spent = || serde_json::from_str::<Value>(&site.varek(&["grant", "list", "--json"]).stdout).unwrap();
-    varek_tests::wait_until("the grant is spent", || spent()[0]["spent"] == 1);
-    agent.signal(nix::sys::signal::Signal::SIGKILL);
-    agent.close();
-    let (run, operation) = (unattended(site, ASK_OUT), "open out/pipe WRONLY,NONBLOCK");
-    let mut agent = run.agent();
-    agent.expect(&format!("{operation} -> EACCES"));
-    grant(site, &run, "write out/pipe");
-    agent.expect(&format!("{operation} -> ENXIO"));
+    alone(|site| {
+        let run = unattended(site, ASK_OUT);
+        nix::unistd::mkfifo(&site.path("out/pipe"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+        grant(site, &run, "write out/pipe");
+        let mut agent = run.agent();
+        // With no reader the open never ends, so the warden dies between the check and the record.
+        agent.expect("begin open out/pipe WRONLY");
+        let spent =
+            || serde_json::from_str::<Value>(&site.varek(&["grant", "list", "--json"]).stdout).unwrap();
+        varek_tests::wait_until("the grant is spent", || spent()[0]["spent"] == 1);
+        agent.signal(nix::sys::signal::Signal::SIGKILL);
+        agent.close();
+        let (run, operation) = (unattended(site, ASK_OUT), "open out/pipe WRONLY,NONBLOCK");
+        let mut agent = run.agent();
+        agent.expect(&format!("{operation} -> EACCES"));
+        grant(site, &run, "write out/pipe");
+        agent.expect(&format!("{operation} -> ENXIO"));
+    });
 }
 
 #[test]
 fn an_unusable_store_refuses_and_asks_nobody() {
-    let site = &own_site(any_site().backend);
-    let run = site.run(ASK_OUT);
-    let id = grant(site, &run, "write out/file --uses 100");
-    let mut agent = run.agent();
-    let damages = [
-        "rm epoch",
-        "echo '{\"varek_grants\":2,\"epoch\":0}' > epoch",
-        "rm $ID.spent",
-        "echo garbage > $ID.grant",
-        "cp $ID.grant copy.grant; touch copy.spent",
-        "chmod 777 .",
-        "cd ..; rm -r grants; touch grants",
-    ];
-    let shell = |script: &str| varek_tests::must_succeed(site.command(&["sh", "-ec", script]).env("ID", &id));
-    for damage in damages {
-        shell(&format!("cd $STATE; cp -a grants whole; cd grants; {damage}"));
-        agent.expect("append out/file x -> EACCES");
-        site.varek(&["grant", "list"]).exited(2).said("grants");
-        shell("cd $STATE; rm -r grants; mv whole grants");
-        agent.expect("append out/file x");
-    }
-    assert_eq!(refusals(site, &agent.finish(), "out/file"), ["grant_store_unreadable"; 7]);
+    alone(|site| {
+        let run = site.run(ASK_OUT);
+        let id = grant(site, &run, "write out/file --uses 100");
+        let mut agent = run.agent();
+        let damages = [
+            "rm epoch",
+            "echo '{\"varek_grants\":2,\"epoch\":0}' > epoch",
+            "rm $ID.spent",
+            "echo garbage > $ID.grant",
+            "cp $ID.grant copy.grant; touch copy.spent",
+            "chmod 777 .",
+            "cd ..; rm -r grants; touch grants",
+        ];
+        let shell =
+            |script: &str| varek_tests::must_succeed(site.command(&["sh", "-ec", script]).env("ID", &id));
+        for damage in damages {
+            shell(&format!("cd $STATE; cp -a grants whole; cd grants; {damage}"));
+            agent.expect("append out/file x -> EACCES");
+            site.varek(&["grant", "list"]).exited(2).said("grants");
+            shell("cd $STATE; rm -r grants; mv whole grants");
+            agent.expect("append out/file x");
+        }
+        assert_eq!(refusals(site, &agent.finish(), "out/file"), ["grant_store_unreadable"; 7]);
+    });
 }
 
 #[test]
 fn a_grant_that_could_never_hold_or_would_leak_is_not_issued() {
-    let site = &own_site(any_site().backend);
-    let policy = site.run(ASK_OUT).policy.unwrap().display().to_string();
-    let issue = |words: &str| {
-        site.varek(&[&["grant", "--policy", &policy], &*Vec::from_iter(words.split(' '))].concat())
-    };
-    for (words, why) in [
-        ("write out/file --principal someone", "a principal is"),
-        ("write out/file --version 12", "64 hex digits"),
-        ("write out/ --version current", "one file"),
-        ("exec ./built --version absent", "without asking"),
-        ("write out/file --for 0s", "lasts from"),
-        ("write out/file --from 2001-01-01T00:00:00Z", "expired already"),
-        ("write out/file --uses 0", "--uses"),
-        ("write out/file --subagent nobody", "no such sub-agent"),
-        ("exec echo -- --password hunter2hunter2", "secret"),
-    ] {
-        issue(words).exited(2).said(why);
-    }
-    site.varek(&["grant", "write", "out/file"]).exited(2).said("no `ask` rule");
-    site.varek(&["grant", "revoke", "../log"]).exited(1);
-    assert_eq!(site.varek(&["grant", "list"]).exited(0).stdout, "");
-    issue("write out/file").exited(0);
+    alone(|site| {
+        let policy = site.run(ASK_OUT).policy.unwrap().display().to_string();
+        let issue = |words: &str| {
+            site.varek(&[&["grant", "--policy", &policy], &*Vec::from_iter(words.split(' '))].concat())
+        };
+        for (words, why) in [
+            ("write out/file --principal someone", "a principal is"),
+            ("write out/file --version 12", "64 hex digits"),
+            ("write out/ --version current", "one file"),
+            ("exec ./built --version absent", "without asking"),
+            ("write out/file --for 0s", "lasts from"),
+            ("write out/file --from 2001-01-01T00:00:00Z", "expired already"),
+            ("write out/file --uses 0", "--uses"),
+            ("write out/file --subagent nobody", "no such sub-agent"),
+            ("exec echo -- --password hunter2hunter2", "secret"),
+        ] {
+            issue(words).exited(2).said(why);
+        }
+        site.varek(&["grant", "write", "out/file"]).exited(2).said("no `ask` rule");
+        site.varek(&["grant", "revoke", "../log"]).exited(1);
+        assert_eq!(site.varek(&["grant", "list"]).exited(0).stdout, "");
+        issue("write out/file").exited(0);
+    });
 }

@@ -4,9 +4,20 @@ mod answers;
 mod grants;
 mod kinds;
 
-use varek_tests::{Finished, Site};
+use varek_tests::{Backend, Finished, Site, in_vm, skip};
 
 const ASK_OUT: &str = "ask path $WORK/out/ write";
+
+/// Runs a test in which the backend plays no part, with a store and live runs of its own. A guest would only spend
+/// its time on starting one more daemon.
+fn alone(test: impl Fn(&Site)) {
+    if in_vm() {
+        return skip("it is run on the host");
+    }
+    let site = Site::with_own_state(Backend::Notify);
+    site.make("out/file= out/other=");
+    test(&site);
+}
 
 /// The reasons of the run's refusals of such objects, once its stream has passed the audit.
 fn refusals(site: &Site, ended: &Finished, ending: &str) -> Vec<String> {

@@ -70,7 +70,6 @@ fn a_fault_names_its_line_and_cause() {
         credential b from aws-sm:name | secret's place
         credential b from file:/b opaque | audience
         credential b from file:/b audience=http://a.com/ | https
-        trust issuer https://a.com audience b | not supported
         mcp server b exec /usr/bin/python3.11 | interpreter
         mcp server b exec bin/b | absolute path
         mcp server b exec /b sha256=ab | 64 hex
