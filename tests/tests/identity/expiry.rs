@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde_json::json;
-use varek_tests::{Agent, Launch, Site, count, on_each_backend, skip, wait_until};
+use varek_tests::{Agent, Backend, Launch, Site, count, in_vm, on_each_backend, skip, wait_until};
 
 use super::authority::{Authority, TRUST, valid};
 use super::provider::Provider;
@@ -45,6 +45,9 @@ fn outlive<'a>(site: &'a Site, who: &str, launch: impl Fn() -> (Launch<'a>, i64)
 #[test]
 fn an_expired_svid_revokes_the_run_or_is_only_recorded() {
     on_each_backend(|site| {
+        if in_vm() && site.backend == Backend::Notify && count(0, 1) == 0 {
+            return skip("the host's run of this test covers `notify`");
+        }
         let (root, life) = (Authority::trusted(site), time_to_start(site));
         outlive(site, "agent", || {
             let expires = now() + life;
