@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use serde_json::json;
 use varek_tests::{Agent, Backend, Launch, Site, count, in_vm, on_each_backend, skip, wait_until};
 
@@ -28,6 +29,8 @@ fn outlive<'a>(site: &'a Site, who: &str, launch: impl Fn() -> (Launch<'a>, i64)
         (agent, launch.log, expires)
     };
     let runs = [(start(&[]), true), (start(&["--on-behalf-of-expiry", "record"]), false)];
+    // An agent on a terminal can do this to its warden.
+    runs[0].0.0.signal(Signal::SIGSTOP);
     for ((mut agent, log, expires), revokes) in runs {
         std::thread::sleep(Duration::from_secs((expires - now()).max(0) as u64));
         let last = if revokes { r#""event":"revoked""# } else { r#""event":"on_behalf_of_expired""# };

@@ -1,30 +1,23 @@
-//! On whose behalf a run acts: verifying that before it starts, and what happens when a proof expires.
+//! On whose behalf a run acts: verifying that before it starts, and keeping the proofs from its agent.
+
+mod expiry;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread::{self, Scope};
-use std::time::Duration;
 
-use nix::unistd::geteuid;
-use serde_json::json;
 use varek_egress::Fetcher;
-use varek_evidence::{Agent, Delegate, EXPIRED, OnBehalfOf, OnExpiry, VerifiedUser, display_path, now_ns};
+use varek_evidence::{Agent, Delegate, OnBehalfOf, OnExpiry, VerifiedUser, display_path};
 pub use varek_identity::{Principal, Zeroizing};
 use varek_identity::{Svid, User, now};
 use varek_policy::{Effective, Settings};
 
-use crate::control::Order;
+pub(crate) use self::expiry::notes;
 use crate::egress::ensure_shut;
-use crate::orders::Steering;
-use crate::scribe::Scribe;
 use crate::{Error, Request};
 
 const MAX_PROOF_BYTES: u64 = 1 << 20;
-/// A sleep does not follow the clock through a suspension or a step, so no sleep is longer.
-const LONGEST_SLEEP: Duration = Duration::from_millis(500);
 
 /// Where a token, a certificate or a key is.
 pub enum Proof {
@@ -186,58 +179,4 @@ pub fn on_behalf_of(principal: &Principal) -> OnBehalfOf {
             ..Agent::default()
         },
     }
-}
-
-/// Dropping it ends the watch.
-pub(crate) struct ExpiryWatch {
-    _until_dropped: mpsc::Sender<()>,
-}
-
-impl Steering<'_> {
-    /// Records each expiry of the run's proofs, and revokes the run unless it may outlive them. A run with no proof
-    /// gets no thread.
-    pub fn watch_expiry<'scope>(
-        &'scope self,
-        scope: &'scope Scope<'scope, '_>,
-    ) -> io::Result<Option<ExpiryWatch>> {
-        let scribe = &self.live.scribe;
-        let behalf = scribe.desk().stream.on_behalf_of().clone();
-        let (expiries, revokes) = (behalf.expiries(), behalf.on_expiry != Some(OnExpiry::Record));
-        let Some(&(_, first)) = expiries.first() else { return Ok(None) };
-        if revokes {
-            scribe.refuse_from(first);
-        }
-        let (sender, ended) = mpsc::channel();
-        let watch = move || {
-            for (who, expires) in expiries {
-                while now() < expires {
-                    let left = Duration::from_secs(expires).saturating_sub(Duration::from_nanos(now_ns()));
-                    let is_over =
-                        ended.recv_timeout(left.min(LONGEST_SLEEP)) != Err(RecvTimeoutError::Timeout);
-                    if is_over && now() < expires {
-                        return;
-                    }
-                }
-                let fields = json!({ "who": who, "expires": expires, "on_expiry": behalf.on_expiry });
-                scribe.write(|desk| desk.stream.event(EXPIRED, fields));
-                scribe.desk().expired.push(who);
-                if revokes {
-                    let _ = self.obey(Order::Revoke { kill: false }, geteuid().as_raw());
-                }
-            }
-        };
-        thread::Builder::new().name("varek-expiry".into()).spawn_scoped(scope, watch)?;
-        Ok(Some(ExpiryWatch { _until_dropped: sender }))
-    }
-}
-
-/// What the user should hear at the run's end.
-pub(crate) fn notes(scribe: &Scribe) -> Vec<String> {
-    let desk = scribe.desk();
-    let then = match desk.stream.on_behalf_of().on_expiry {
-        Some(OnExpiry::Record) => "and the run went on",
-        _ => "so the run was revoked",
-    };
-    let proof = |who| if who == "user" { "the user's token" } else { "the agent's SVID" };
-    desk.expired.iter().map(|&who| format!("{} expired, {then}", proof(who))).collect()
 }
