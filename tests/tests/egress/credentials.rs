@@ -124,6 +124,48 @@ fn a_credential_comes_from_secrets_manager_for_a_request_that_is_rightly_signed(
 }
 
 #[test]
+fn a_trusted_mcp_server_gets_only_its_issuers_tokens_and_cannot_name_an_issuer_on_loopback() {
+    const URL: &str = "https://allowed.example.com/mcp";
+    const SIGN: &str = r#"
+        text() { basenc --base64url -w0 | tr -d =; }
+        openssl genpkey -algorithm ed25519 -out issuer.key
+        key=$(openssl pkey -in issuer.key -pubout -outform der | tail -c32 | text)
+        echo '{"keys":[{"kty":"OKP","crv":"Ed25519","x":"'$key'"}]}' >www/keys
+        claims='{"iss":"https://other.example.com","aud":"'$1'","exp":9999999999}'
+        printf %s.%s $(echo '{"alg":"EdDSA"}' | text) $(echo $claims | text) >signed
+        printf %s.%s $(cat signed) $(openssl pkeyutl -sign -rawin -inkey issuer.key -in signed | text)"#;
+    on_the_host(|site| {
+        let world = World::new(site);
+        let sign = || varek_tests::must_succeed(&mut world.command(&["sh", "-ec", SIGN, "sh", URL]));
+        let (forged, token, issuer) = (sign(), sign(), "https://other.example.com");
+        for (name, document) in [
+            (
+                "oauth-protected-resource/mcp",
+                serde_json::json!({ "resource": URL, "authorization_servers": [issuer] }),
+            ),
+            (
+                "openid-configuration",
+                serde_json::json!({ "issuer": issuer, "jwks_uri": format!("{issuer}/keys") }),
+            ),
+        ] {
+            site.write(&format!("$SITE/world/www/.well-known/{name}"), document.to_string());
+        }
+        site.make("$SITE/world/www/mcp=done");
+        let script = format!(
+            r#"{CURL}refused -H "Authorization: Bearer {forged}" {URL}; get -H "Authorization: Bearer {token}" {URL}"#
+        );
+        let run = |more| world.run(&format!("{INSPECT}trust mcp-resource {URL}\n{more}")).shell(&script);
+        world.audited(run("")).said("signature").said("done");
+        world.audited(run("proxy upstream http://192.0.2.53:3128")).said("done");
+        assert!(world.log("web.log").contains("CONNECT other.example.com:443"));
+
+        world.point("other.example.com", "127.0.0.1");
+        run("").exited(125).said("loopback");
+        world.never_saw(&[&forged, "127.0.0.1"]);
+    });
+}
+
+#[test]
 fn a_trust_bundle_that_the_agent_could_write_refuses_the_start() {
     on_the_host(|site| {
         let world = World::new(site);

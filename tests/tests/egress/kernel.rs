@@ -74,7 +74,7 @@ fn exact_names_work_on_a_shared_network_and_follow_a_reload() {
         let world = World::new(site);
         let script = "get -k https://allowed.example.com/hello; refused http://allowed.example.com/by-port
                       refused -k https://refused.example.com/early; refused -k https://192.0.2.11/early
-                      if chmod u+w /etc/hosts || (echo >>/etc/hosts); then exit 1; fi; pause
+                      grep -q ' /etc/hosts ro,' /proc/self/mountinfo; pause
                       refused -k https://allowed.example.com/late; get -k https://refused.example.com/hello";
         let live = Live::start(&world, &format!("network shared\n{NAMES}"), script);
         live.reload("network shared\ndeny host other.example.com\nallow host refused.example.com\nallow host 192.0.2.10").exited(0);
@@ -87,7 +87,7 @@ fn exact_names_work_on_a_shared_network_and_follow_a_reload() {
 }
 
 #[test]
-fn on_a_shared_network_a_name_is_followed_when_it_moves_and_not_once_the_resolver_is_lost() {
+fn on_a_shared_network_names_allow_nothing_once_the_resolver_is_lost() {
     on_bpf(|site| {
         let world = World::new(site);
         let rules = format!("network shared\n{NAMES}\nallow host 192.0.2.10:80");
@@ -97,22 +97,50 @@ fn on_a_shared_network_a_name_is_followed_when_it_moves_and_not_once_the_resolve
         kill(live.egress().unwrap(), Signal::SIGKILL).unwrap();
         live.await_record("egress_lost");
         live.finish();
-        if count(0, 1) == 0 {
-            return skip("waits half a minute for a refresh; set VAREK_TEST_FULL=1");
-        }
+        world.never_saw(&["/late"]);
+    });
+}
 
+#[test]
+fn a_name_that_moves_is_followed_at_its_ttl_and_its_old_address_goes_after_the_grace() {
+    if count(0, 1) == 0 {
+        return skip("waits six minutes; set VAREK_TEST_FULL=1");
+    }
+    on_bpf(|site| {
+        let world = World::new(site);
         let script = "refused -k https://192.0.2.11/early; pause
-                      until grep -q '^ 192.0.2.11 ' /etc/hosts; do sleep 0.2; done
-                      get -k https://allowed.example.com/hello; get -k https://192.0.2.10/hello";
-        let live = Live::start(&world, &rules, script);
+                      until grep -q '^ 192.0.2.11 ' /etc/hosts; do sleep 1; done
+                      get -k https://allowed.example.com/hello; get -k https://192.0.2.10/hello
+                      sleep 315; refused -k https://192.0.2.10/late; get -k https://allowed.example.com/hello";
+        let live = Live::start(&world, &format!("network shared\n{NAMES}"), script);
         world.point("allowed.example.com", "192.0.2.11");
-        live.await_record(r#""grace":["192.0.2.10"]"#);
         live.finish();
-        assert!(
-            ["visit 192.0.2.11:443", "visit 192.0.2.10:443"]
-                .iter()
-                .all(|it| world.log("web.log").contains(it))
+        let visits =
+            ["visit 192.0.2.10", "visit 192.0.2.11"].map(|it| world.log("web.log").matches(it).count());
+        assert_eq!(visits, [1, 2]);
+    });
+}
+
+#[test]
+fn more_addresses_than_the_hooks_hold_get_the_same_verdicts_from_the_mediator() {
+    const NAMES: std::ops::Range<u8> = 100..140;
+    on_each_backend(|site| {
+        let world = World::new(site);
+        // Each hole costs every address some ten entries.
+        let mut rules = String::from_iter((1..=60).map(|hole| format!("deny host 192.0.2.0/24:{hole}001\n")));
+        for last in NAMES {
+            world.point(&format!("n{last}.example.com"), &format!("192.0.2.{last}"));
+            rules += &format!("allow host n{last}.example.com\n");
+        }
+        let mut agent = world.run(&rules).agent();
+        for last in NAMES {
+            agent.expect(&format!(
+                "connect 192.0.2.{last}:1002 -> ENETUNREACH\nconnect 192.0.2.{last}:1001 -> EACCES"
+            ));
+        }
+        assert_eq!(
+            world.audited(agent.finish()).stream().find("net.connect", ".139:1002").text("via"),
+            "mediator"
         );
-        world.never_saw(&["/early", "/late"]);
     });
 }

@@ -44,6 +44,35 @@ fn a_refused_name_is_in_the_summary_with_the_rule_that_would_allow_it() {
 }
 
 #[test]
+fn why_suggest_and_the_exports_cover_requests_and_mcp_calls() {
+    on_the_host(|site| {
+        let world = World::new(site);
+        site.make("$SITE/world/www/mcp=done");
+        let rules = "proxy inspect\nallow host allowed.example.com:443\nallow mcp https://allowed.example.com/mcp ping";
+        let script = r#"curl -s https://allowed.example.com/hello
+                        curl -s https://allowed.example.com/mcp -H 'Content-Type: application/json' \
+                            -d '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"search"}}'"#;
+        let run = world.audited(world.run(rules).shell(script));
+        site.varek(&["refusals", run.log()]).said("/hello").said("search");
+        site.varek(&["export", run.log(), "--format", "ocsf"]).exited(0).said("/hello").said("search");
+        site.varek(&["export", run.log(), "--format", "cyclonedx"]).exited(0).said("allowed.example.com");
+
+        let dry = world.run(rules).options(&["--dry-run"]).shell(script).exited(0);
+        let drafted = site.varek(&["policy", "suggest", dry.log()]).stdout;
+        let drafted = Vec::from_iter(
+            drafted.lines().filter(|line| line.contains("allow ") && line.contains("https://")),
+        );
+        let widened = format!("{rules}\n{}", drafted.join("\n"));
+        assert_eq!(world.audited(world.run(&widened).shell(script)).stdout, "greetingsdone", "{widened}");
+        for (policy, status) in [(rules, 1), (&widened, 0)] {
+            site.write("$SITE/policies/asked", format!("require warden 1.35\n{policy}"));
+            let request = "GET https://allowed.example.com/hello";
+            site.varek(&["why", "--policy", "$SITE/policies/asked", "request", request]).exited(status);
+        }
+    });
+}
+
+#[test]
 fn a_denied_name_holds_against_a_later_block_of_addresses() {
     on_each_backend(|site| {
         let world = World::new(site);
@@ -152,6 +181,8 @@ fn a_confined_sub_agent_has_names_of_its_own() {
         let stream = world.audited(world.run(&rules).shell(&format!("{CURL}{script}"))).stream();
         let chain = stream.find("net.request", "one.wild.example.com:443/hello").0["obo"].to_string();
         assert!(chain.contains("subagent:tool#1"), "{chain}");
+        let refused = stream.refusals().into_iter().find(|record| record.object() == "allowed.example.com");
+        assert!(refused.unwrap().0["obo"].to_string().contains("subagent:tool#2"));
         world.never_saw(&["/private", "/by-tool"]);
     });
 }

@@ -79,6 +79,7 @@ pub struct Decision {
     /// The record's reason word, such as `proxy_dialed`, `request_allowed`, `policy_match` or `max_body`.
     pub reason: String,
     /// A sentence for the user, where the word does not say it all.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
     /// The deciding rule, as layer and index in the subject's layers.
     pub rule: Option<(u32, u32)>,
@@ -86,12 +87,16 @@ pub struct Decision {
     pub certificate: Option<String>,
     pub proxy_conn: u64,
     pub request_seq: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub dialed: Option<SocketAddr>,
     /// The credential's name and its header's.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub credential: Option<(String, String)>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub mcp: Option<McpCall>,
     pub latency_us: u64,
     /// The number of the [`Event::Ask`] whose approval lets it go on.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub ask: Option<u64>,
 }
 
@@ -136,6 +141,8 @@ pub struct DnsQuestion {
     pub name: String,
     /// `A`, `AAAA` and so on.
     pub kind: String,
+    /// Who asked, where that is known.
+    pub caller: Option<Caller>,
     /// The subject in whose layers `rule` lies.
     pub subject: usize,
     pub rule: Option<(u32, u32)>,

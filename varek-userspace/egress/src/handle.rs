@@ -84,7 +84,7 @@ impl Egress {
     }
 
     /// Says whose datagram socket this is, once it has its port. A wildcard's name is looked up for an unknown asker
-    /// only if every subject may reach it, so this is needed only in runs with confined sub-agents.
+    /// only if every subject may reach it. This is needed only in runs with sub-agents.
     pub fn register_asker(&self, socket: BorrowedFd, caller: Caller) -> Result<(), Error> {
         self.order_with(&Order::Asker(caller), &[socket.as_raw_fd()])
     }

@@ -113,7 +113,8 @@ async fn answer(
     asked: &mut DnsQuestion,
 ) -> Result<Answer, Refusal> {
     let name = host_name(&asked.name).filter(|_| query.query_class() == DNSClass::IN).ok_or_else(refused)?;
-    if shared.rules().subjects().len() > 1 && reach(shared, &name, from, &mut DnsQuestion::default()).is_err()
+    if !shared.settings.subagents.is_empty()
+        && reach(shared, &name, from, &mut DnsQuestion::default()).is_err()
     {
         shared.names.askers.wait_for(from).await;
     }
@@ -161,6 +162,7 @@ fn reach<'a>(
         return Err(Refusal::revoked());
     }
     let (rules, asker) = (shared.rules(), shared.names.askers.find(from));
+    asked.caller = asker;
     let subjects = asker.map_or(rules.subjects(), |asker| asker.subject..asker.subject + 1);
     let (mut best, mut everyone, mut refusal) = (None::<(Permit<_>, bool)>, true, refused());
     for subject in subjects {

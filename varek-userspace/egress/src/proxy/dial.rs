@@ -209,6 +209,7 @@ fn record_cost(visit: &Visit, draft: &Draft, reach: &Reach, cost: Cost) -> Resul
     visit.shared.reporter.record(Event::DnsQuestion(DnsQuestion {
         name: reach.name.clone(),
         kind: "A".into(),
+        caller: Some(visit.caller),
         subject: visit.caller.subject,
         rule: draft.decision.rule,
         reason: Reason::DnsStub.name().into(),

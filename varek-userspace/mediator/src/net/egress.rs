@@ -167,7 +167,7 @@ impl Request<'_> {
         address: &[u8],
     ) -> Option<Result<Reply>> {
         let egress = self.run.network.egress.as_ref().filter(|egress| egress.doors().resolver == Some(to))?;
-        (!socket.is_stream() && self.run.parted().is_some()).then(|| {
+        (!socket.is_stream() && self.run.subjects.is_some()).then(|| {
             sockets::connect(socket.as_fd(), address)?;
             egress.announce_asker(socket.as_fd(), self.visitor()).map_err(|_| Errno::ECONNREFUSED)?;
             Ok(Reply::Value(0))

@@ -88,18 +88,25 @@ fn write_refused_lookup(desk: &mut Desk, question: &DnsQuestion) -> Result<(), S
         None => usual(Verdict::Unknown),
     };
     let traffic = Traffic { why: question.why.clone(), ..Traffic::default() };
-    desk.record(&Decision { subject, traffic: Some(&traffic), ..decision }).map_err(|error| error.to_string())
+    let actor = question.caller.and_then(|caller| desk.subjects.actor(caller.tag as u32));
+    let (pid, obo) =
+        (question.caller.map_or(0, |caller| caller.pid), actor.as_ref().map_or(&[][..], |it| &it.obo));
+    desk.record(&Decision { subject, pid, obo, traffic: Some(&traffic), ..decision })
+        .map_err(|error| error.to_string())
 }
 
 fn describe_question(desk: &Desk, question: &DnsQuestion) -> Value {
-    let DnsQuestion { name, kind, subject, rule, reason, answer, new, upstream, mono_ms, why } = question;
+    let DnsQuestion { name, kind, caller, subject, rule, reason, answer, new, upstream, mono_ms, why } =
+        question;
     let policy = &desk.rules.recorded;
     let layers = policy.layers_of(*subject as u32, policy.shadow.is_none());
     let line =
         layers.zip(rule_id(*rule)).and_then(|(layers, id)| layers.rule(id)).map(|rule| rule.origin.line);
+    let actor = caller.map(|caller| desk.subjects.actor(caller.tag as u32));
+    let obo = actor.map(|actor| desk.stream.obo(actor.as_ref().map_or(&[], |actor| &actor.obo)));
     json!({
         "name": name, "type": kind, "rule": reason, "policy_line": line.map_or(-1, i64::from), "answer": answer,
-        "new": new, "upstream": upstream, "mono_ms": mono_ms, "why": why,
+        "new": new, "upstream": upstream, "mono_ms": mono_ms, "why": why, "obo": obo,
     })
 }
 

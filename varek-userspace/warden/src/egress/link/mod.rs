@@ -1,6 +1,7 @@
 //! A live run's egress process: its reports go to the scribe, and the mediator's and the user's orders go to it.
 
-use std::cell::Cell;
+mod named;
+
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -11,16 +12,14 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use serde_json::Value;
-use varek_common::run::Ticket;
 use varek_egress::{Caller, Egress, Event, Events, Ready, Sockets, is_synthetic};
 use varek_mediator::{Doors, Egress as _, Holders, Visitor};
-use varek_policy::{Effective, Kind, Layer, Role, Rule, Verb};
+use varek_policy::{Effective, Kind, Verb};
 
 use super::asks::Asks;
 use super::books::Books;
 use super::hosts::Hosts;
 use super::{Started, fitness, records, subjects};
-use crate::rules::Rules;
 use crate::scribe::Scribe;
 use crate::{Error, lock};
 
@@ -106,55 +105,22 @@ impl Link {
         self.await_names(policy);
     }
 
-    /// Call this before the hooks get the table of these rules.
-    pub fn stage(&self, rules: &Rules) -> Result<Staged<'_>, String> {
-        let staged = Staged { link: self, ticket: Cell::default() };
-        self.with_books(|books| books.stage(rules)).map(|()| staged)
-    }
-
-    /// Holds the run back until its exact names are known, where no mediator would make a call wait for them.
-    fn await_names(&self, policy: &Effective) {
-        if self.doors.resolver.is_none() || (self.books.is_some() && denies_ahead_of_addresses(policy)) {
-            self.process.resolutions().wait_until_settled(PATIENCE);
-        }
-    }
-
-    fn with_books(&self, work: impl FnOnce(&mut Books) -> io::Result<()>) -> Result<(), String> {
-        let Some(mut books) = self.books.as_ref().map(lock) else { return Ok(()) };
-        let done = work(&mut books);
-        self.is_in_kernel.fetch_and(!books.has_overflowed, SeqCst);
-        done.map_err(|error| format!("cannot give the hooks the run's named addresses: {error}"))
-    }
-
-    fn or_stop(&self, outcome: Result<(), String>) {
-        self.scribe.write(|_| outcome);
-    }
-
-    /// A resolution is recorded, then known to the hooks, and only then to the run's programs.
     fn take(self: &Arc<Self>, event: &Event, hosts: &mut Option<Hosts>) {
         let record = |approval| self.scribe.write(|desk| records::write(desk, event, approval));
-        let (name, addresses, grace) = match *event {
-            Event::Resolution { ref name, ref addresses, ref grace, .. } => (name, addresses, grace),
-            Event::Decision(ref decision) => return record(decision.ask.and_then(|ask| self.asks.end(ask))),
+        match *event {
+            Event::Resolution { ref name, ref addresses, ref grace, .. } => {
+                self.publish(name, addresses, grace, hosts.as_mut(), || record(None));
+            }
+            Event::Decision(ref decision) => record(decision.ask.and_then(|ask| self.asks.end(ask))),
             Event::Ask { number, ref decision } => {
                 let link = self.clone();
                 return self
                     .asks
                     .put(number, decision, move |answer| _ = link.process.answer(number, answer));
             }
-            Event::AskEnded(number) => return drop(self.asks.end(number)),
-            _ => return record(None),
-        };
-        if self.books.is_none() {
-            record(None);
+            Event::AskEnded(number) => drop(self.asks.end(number)),
+            _ => record(None),
         }
-        self.or_stop(self.with_books(|books| {
-            books.catch_up();
-            record(None);
-            books.change(self.process.resolutions().changes(name, &[&addresses[..], grace].concat()))
-        }));
-        let written = hosts.iter_mut().try_for_each(|hosts| hosts.set(name, addresses));
-        self.or_stop(written.map_err(|error| format!("cannot write the run's /etc/hosts: {error}")));
     }
 
     /// Ends the process and records its last reports. Returns what the user should hear.
@@ -241,25 +207,6 @@ impl varek_mediator::Egress for Link {
     }
 }
 
-/// A reload's named addresses, ready in the kernel. When this is dropped, the book that is not in force goes.
-pub struct Staged<'a> {
-    link: &'a Link,
-    ticket: Cell<Option<Ticket>>,
-}
-
-impl Staged<'_> {
-    /// The hooks now decide under this ticket.
-    pub fn switched(&self, ticket: Ticket) {
-        self.ticket.set(Some(ticket));
-    }
-}
-
-impl Drop for Staged<'_> {
-    fn drop(&mut self) {
-        self.link.or_stop(self.link.with_books(|books| books.unstage(self.ticket.get())));
-    }
-}
-
 fn caller(visitor: Visitor) -> Caller {
     Caller { pid: visitor.pid, subject: visitor.subject as usize, tag: visitor.actor.into() }
 }
@@ -272,21 +219,6 @@ fn find_doors(Sockets { stub, proxy, .. }: &Sockets, policy: &Effective) -> io::
         proxy: Some(proxy),
         proxied_ports,
         is_dry: policy.shadow.is_some(),
-    })
-}
-
-/// Whether the table would allow an address that a denied name turns out to hold.
-fn denies_ahead_of_addresses(policy: &Effective) -> bool {
-    let is = |rule: &Rule, verb, kind| (rule.verb, rule.kind) == (verb, kind) && !rule.patterns.is_empty();
-    let does = |layer: &Layer| {
-        let mut rules = layer.rules.iter();
-        rules.any(|rule| is(rule, Verb::Deny, Kind::Name))
-            && rules.any(|rule| is(rule, Verb::Allow, Kind::Address))
-    };
-    policy.subjects().any(|(_, layers)| {
-        let mut own =
-            layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
-        own.any(|rule| is(rule, Verb::Allow, Kind::Address)) && layers.0.iter().any(does)
     })
 }
 

@@ -1,0 +1,94 @@
+//! Passing resolutions on to the hooks and to the run's `/etc/hosts`.
+
+use std::cell::Cell;
+use std::io;
+use std::net::IpAddr;
+use std::sync::atomic::Ordering::SeqCst;
+
+use varek_common::run::Ticket;
+use varek_policy::{Effective, Kind, Layer, Role, Rule, Verb};
+
+use super::{Books, Hosts, Link, PATIENCE};
+use crate::lock;
+use crate::rules::Rules;
+
+impl Link {
+    /// A resolution is recorded, then known to the hooks, and only then to the run's programs.
+    pub(super) fn publish(
+        &self,
+        name: &str,
+        addresses: &[IpAddr],
+        grace: &[IpAddr],
+        hosts: Option<&mut Hosts>,
+        record: impl Fn(),
+    ) {
+        if self.books.is_none() {
+            record();
+        }
+        self.or_stop(self.with_books(|books| {
+            books.catch_up();
+            record();
+            books.change(self.process.resolutions().changes(name, &[addresses, grace].concat()))
+        }));
+        let written = hosts.map_or(Ok(()), |hosts| hosts.set(name, addresses));
+        self.or_stop(written.map_err(|error| format!("cannot write the run's /etc/hosts: {error}")));
+    }
+
+    /// Call this before the hooks get the table of these rules.
+    pub fn stage(&self, rules: &Rules) -> Result<Staged<'_>, String> {
+        let staged = Staged { link: self, ticket: Cell::default() };
+        self.with_books(|books| books.stage(rules)).map(|()| staged)
+    }
+
+    /// Holds the run back until its exact names are known, where no mediator would make a call wait for them.
+    pub(super) fn await_names(&self, policy: &Effective) {
+        if self.doors.resolver.is_none() || (self.books.is_some() && denies_ahead_of_addresses(policy)) {
+            self.process.resolutions().wait_until_settled(PATIENCE);
+        }
+    }
+
+    pub(super) fn with_books(&self, work: impl FnOnce(&mut Books) -> io::Result<()>) -> Result<(), String> {
+        let Some(mut books) = self.books.as_ref().map(lock) else { return Ok(()) };
+        let done = work(&mut books);
+        self.is_in_kernel.fetch_and(!books.has_overflowed, SeqCst);
+        done.map_err(|error| format!("cannot give the hooks the run's named addresses: {error}"))
+    }
+
+    pub(super) fn or_stop(&self, outcome: Result<(), String>) {
+        self.scribe.write(|_| outcome);
+    }
+}
+
+/// A reload's named addresses, ready in the kernel. When this is dropped, the book that is not in force goes.
+pub struct Staged<'a> {
+    link: &'a Link,
+    ticket: Cell<Option<Ticket>>,
+}
+
+impl Staged<'_> {
+    /// The hooks now decide under this ticket.
+    pub fn switched(&self, ticket: Ticket) {
+        self.ticket.set(Some(ticket));
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        self.link.or_stop(self.link.with_books(|books| books.unstage(self.ticket.get())));
+    }
+}
+
+/// Whether the table would allow an address that a denied name turns out to hold.
+fn denies_ahead_of_addresses(policy: &Effective) -> bool {
+    let is = |rule: &Rule, verb, kind| (rule.verb, rule.kind) == (verb, kind) && !rule.patterns.is_empty();
+    let does = |layer: &Layer| {
+        let mut rules = layer.rules.iter();
+        rules.any(|rule| is(rule, Verb::Deny, Kind::Name))
+            && rules.any(|rule| is(rule, Verb::Allow, Kind::Address))
+    };
+    policy.subjects().any(|(_, layers)| {
+        let mut own =
+            layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
+        own.any(|rule| is(rule, Verb::Allow, Kind::Address)) && layers.0.iter().any(does)
+    })
+}
