@@ -8,6 +8,7 @@ mod dist;
 mod ebpf;
 mod fresh;
 mod library;
+mod picture;
 mod run;
 mod test;
 mod tools;

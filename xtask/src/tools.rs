@@ -5,7 +5,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
-use std::{env, fs};
+use std::{env, fs, io};
 
 use anyhow::{Context, Result, ensure};
 
@@ -39,6 +39,16 @@ pub fn sha256(file: &Path) -> Result<String> {
 /// The status as a shell would report it.
 pub fn shell_status(status: ExitStatus) -> u8 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)) as u8
+}
+
+/// Runs a command with no input and both its outputs in `sink`, and gives its status.
+pub fn follow(mut command: Command, sink: &mut impl io::Write) -> Result<u8> {
+    let (mut reader, writer) = io::pipe()?;
+    let mut child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
+    // It holds the pipe's writing end.
+    drop(command);
+    io::copy(&mut reader, sink)?;
+    Ok(shell_status(child.wait()?))
 }
 
 /// Running a command that is expected to succeed.

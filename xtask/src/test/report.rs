@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 use std::iter::Sum;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Instant;
 use std::{fmt, mem};
 
@@ -63,17 +63,8 @@ impl Stage {
     }
 
     pub fn run(mut self, command: Command) -> Outcome {
-        let status = self.follow(command);
+        let status = tools::follow(command, &mut self);
         self.finish(status)
-    }
-
-    fn follow(&mut self, mut command: Command) -> Result<u8> {
-        let (mut reader, writer) = io::pipe()?;
-        let mut child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
-        // It holds the pipe's writing end.
-        drop(command);
-        io::copy(&mut reader, self)?;
-        Ok(tools::shell_status(child.wait()?))
     }
 
     /// A stage that ends badly has failed, even if no test said so.

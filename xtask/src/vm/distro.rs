@@ -10,7 +10,7 @@ use super::{Job, Machine, System};
 use crate::cache;
 use crate::tools::{self, Run, require};
 
-/// Both images come with curl and Python. `--skip-broken` would hide a missing one of these.
+/// Both images come with curl and Python.
 const INSTALL_TOOLS: &str = "dnf --assumeyes --quiet --setopt=install_weak_deps=False install \
     diffutils findutils gcc git-core gzip iproute make openssl procps-ng runc tar util-linux && sync";
 
@@ -57,7 +57,10 @@ impl Distro {
         let entry = cache::entry(&cache::keyed(self.name(), (&file, modified, INSTALL_TOOLS)), |folder| {
             let disk = folder.join("disk");
             match &file {
-                Some(file) => drop(io::copy(&mut fs::File::open(file)?, &mut fs::File::create(&disk)?)?),
+                Some(file) => {
+                    let mut copy = require("cp", "coreutils")?;
+                    copy.args(["--sparse=always", "--no-preserve=mode"]).arg(file).arg(&disk).run()?;
+                }
                 None => download(self.source().folder, &self.source(), &disk)?,
             }
             let machine =
