@@ -2,9 +2,9 @@
 
 use std::process::Stdio;
 
-use varek_tests::{count, patience};
+use varek_tests::{Backend, count, patience};
 
-use super::{Desk, any_desk, as_each_user, assert_same, run_id};
+use super::{Desk, any_desk, as_each_user, assert_same, is_brief, is_left_to_host, run_id};
 
 const ORIGINAL: &str = "mkdir src gone ../outside/src; echo 1 >src/edited; echo 2 >gone/a; echo 3 >other
                         echo 4 >../outside/src/edited";
@@ -34,10 +34,12 @@ fn assert_refused(desk: &Desk, meddling: &str, name: &str) {
 
 #[test]
 fn an_apply_refuses_if_the_original_changed_during_the_run_or_after_it() {
-    let first = any_desk();
-    for (meddling, name) in MEDDLING {
-        for is_during in [false, true] {
-            let desk = first.another();
+    // Older kernels stamp files with a coarser clock.
+    let (cases, times) =
+        if is_brief() { (&MEDDLING[3..4], &[true][..]) } else { (&MEDDLING[..], &[false, true][..]) };
+    for &(meddling, name) in cases {
+        for &is_during in times {
+            let desk = Desk::new(Backend::under_test()[0]);
             desk.shell(ORIGINAL);
             desk.site.write("$SITE/policies/script", SCRIPT);
             let run = desk.disposable().options(&["--rule", "allow path $SITE/policies/ readonly"]);
@@ -53,7 +55,7 @@ fn an_apply_refuses_if_the_original_changed_during_the_run_or_after_it() {
 
 #[test]
 fn a_patch_leaves_out_conflicts_and_changes_elsewhere_are_none() {
-    let desk = any_desk();
+    let Some(desk) = any_desk() else { return };
     desk.shell(ORIGINAL);
     let [one, rival] = [SCRIPT, "echo rival >src/edited; echo extra >extra"]
         .map(|script| run_id(&desk.disposable().shell(script).exited(0)));
@@ -84,6 +86,9 @@ pub const MANY: &str = "rm removed; echo new >edited; touch 0 z; mkdir many; cd 
 
 #[test]
 fn a_killed_apply_can_be_undone_and_finished() {
+    if is_left_to_host() {
+        return;
+    }
     as_each_user(|desk| {
         desk.shell("echo old >edited; echo old >removed");
         let before = desk.tree();
@@ -105,6 +110,9 @@ fn a_killed_apply_can_be_undone_and_finished() {
 
 #[test]
 fn links_that_the_agent_plants_are_applied_as_links() {
+    if is_left_to_host() {
+        return;
+    }
     as_each_user(|desk| {
         desk.shell(
             "mkdir folder; echo 1 >folder/file; echo 2 >file; echo 3 >../outside/file; ln -s ../outside out",
@@ -138,7 +146,7 @@ fn files_without_permissions_are_handled_and_set_id_bits_left_off() {
 
 #[test]
 fn what_only_a_dry_run_could_write_is_not_applied() {
-    let desk = any_desk();
+    let Some(desk) = any_desk() else { return };
     desk.shell("git init -q");
     desk.disposable().options(&["--dry-run"]).shell("echo x >.git/hooks/pre-commit").exited(0);
     desk.varek(&["diff"]).exited(0).said(".git/hooks/pre-commit");
@@ -148,7 +156,7 @@ fn what_only_a_dry_run_could_write_is_not_applied() {
 
 #[test]
 fn a_live_run_is_left_alone_and_racing_applies_have_one_winner() {
-    let desk = any_desk();
+    let Some(desk) = any_desk() else { return };
     let mut agent = desk.disposable().agent();
     agent.expect("write first 1");
     for command in ["apply", "discard"] {
@@ -170,7 +178,7 @@ fn a_live_run_is_left_alone_and_racing_applies_have_one_winner() {
 
 #[test]
 fn discarding_takes_one_run_or_the_old_ones() {
-    let desk = any_desk();
+    let Some(desk) = any_desk() else { return };
     desk.varek(&["discard"]).exited(2).said("no disposable run yet");
     let [old, older, latest] = [1, 2, 3].map(|_| run_id(&desk.disposable().shell("touch made").exited(0)));
     desk.direct().shell("true").exited(0);

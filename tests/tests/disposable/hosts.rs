@@ -1,9 +1,9 @@
 //! Workspaces and state folders on other mounts.
 
-use varek_tests::{is_root, must_succeed, skip};
+use varek_tests::{is_root, must_succeed, on_each_backend, skip};
 
 use super::applying::{MANY, kill_midway};
-use super::{Desk, any_desk, as_each_user};
+use super::{Desk, any_desk, as_each_user, assert_same, is_brief};
 
 /// Runs a script as root in a mount namespace of its own. `run` and `varek` there are the desk's user's.
 fn with_mounts(desk: &Desk, script: &str) -> String {
@@ -44,7 +44,7 @@ fn a_state_folder_that_cannot_hold_a_view_stops_the_run() {
     if !is_root() {
         return skip("mounting needs root");
     }
-    let desk = any_desk();
+    let Some(desk) = any_desk() else { return };
     desk.site.make("$STATE/disposable/ ../outside/lower/ ../outside/upper/ ../outside/work/");
     let overlay =
         "-t overlay -o lowerdir=$SITE/outside/lower,upperdir=$SITE/outside/upper,workdir=$SITE/outside/work";
@@ -67,15 +67,33 @@ fn a_workspace_on_another_file_system_than_the_store_is_applied_too() {
         desk.shell(&format!("rmdir $WORK; ln -s {} $WORK", far.path().display()));
         desk.shell("echo old >edited; echo old >removed; mkdir folder; touch single");
         let script =
-            format!("cp /bin/true tool; ./tool; ln single double; echo 1 >double; mv folder moved; {MANY}");
-        desk.disposable().shell(&script).exited(0);
-        kill_midway(desk);
-        desk.varek(&["apply", "--undo"]).exited(0);
-        assert_eq!(desk.shell("ls -A; cat edited"), "edited\nfolder\nremoved\nsingle\nold\n");
+            "cp /bin/true tool; ./tool; ln single double; echo 1 >double; mv folder moved; rm removed";
+        desk.disposable().shell(script).exited(0);
         desk.varek(&["apply"]).exited(0);
-        assert_eq!(
-            desk.shell("echo $(ls -A); cat edited single"),
-            "0 double edited many moved single tool z\nnew\n1\n"
-        );
+        assert_eq!(desk.shell("echo $(ls -A); cat single"), "double edited moved single tool\n1\n");
+        if !is_brief() {
+            desk.shell("touch removed");
+            let before = desk.site.tree(".", false);
+            desk.disposable().shell(MANY).exited(0);
+            kill_midway(desk);
+            desk.varek(&["apply", "--undo"]).exited(0);
+            assert_same(&desk.site.tree(".", false), &before);
+        }
+    });
+}
+
+#[test]
+fn what_root_applies_for_another_user_is_that_users() {
+    if !is_root() {
+        return skip("`--run-as` needs root");
+    }
+    on_each_backend(|site| {
+        let desk = Desk::new(site.backend);
+        desk.shell("mkdir old; echo 1 >old/file; chown -R nobody: . ../home; echo 2 >roots; chmod 600 roots");
+        let script = "mv old new; echo 3 >new/made; ln -s made new/link; if cat roots; then exit 9; fi";
+        desk.disposable().options(&["--run-as", "nobody"]).shell(script).exited(0);
+        desk.resumed().shell("true").exited(125).said("--run-as");
+        desk.varek(&["apply"]).exited(0);
+        assert_eq!(desk.shell("find . ! -user nobody; cat new/file new/made"), "./roots\n1\n3\n");
     });
 }

@@ -7,7 +7,9 @@ mod resuming;
 mod view;
 
 use serde_json::Value;
-use varek_tests::{Backend, Daemon, Finished, Launch, Site, Tree, is_root, must_succeed, on_each_backend};
+use varek_tests::{
+    Backend, Daemon, Finished, Launch, Site, Tree, count, in_vm, is_root, must_succeed, on_each_backend, skip,
+};
 
 const NOBODY: &str = "65534";
 const AS_NOBODY: [&str; 4] = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"];
@@ -96,7 +98,9 @@ fn as_each_user(test: impl Fn(&Desk)) {
     on_each_backend(|site| {
         let own = Desk::new(site.backend);
         let _daemon = (site.backend == Backend::Bpf).then(|| Daemon::start(&own.site));
-        test(&own);
+        if !(is_root() && is_brief()) {
+            test(&own);
+        }
         if is_root() {
             eprintln!("== without root");
             test(&Desk { user: &AS_NOBODY, ..own }.another());
@@ -104,9 +108,19 @@ fn as_each_user(test: impl Fn(&Desk)) {
     });
 }
 
+/// Whether this is an emulated kernel, which is slow, and not all tests were asked for.
+fn is_brief() -> bool {
+    in_vm() && count(0, 1) == 0
+}
+
+/// Says so if a test is left to the host.
+fn is_left_to_host() -> bool {
+    is_brief().then(|| skip("the kernel's version plays no part")).is_some()
+}
+
 /// For behaviour in which neither backend nor user plays a part.
-fn any_desk() -> Desk<'static> {
-    Desk::new(Backend::under_test()[0])
+fn any_desk() -> Option<Desk<'static>> {
+    (!is_left_to_host()).then(|| Desk::new(Backend::under_test()[0]))
 }
 
 fn run_id(run: &Finished) -> String {

@@ -8,7 +8,7 @@ use super::{EDITS, GIT, ORIGINAL, any_desk, assert_same};
 #[test]
 fn git_applies_the_patch_both_ways() {
     for repository in ["", "git init -q", "git init -q --object-format=sha256", "git init -q .."] {
-        let desk = any_desk();
+        let Some(desk) = any_desk() else { return };
         let twin = desk.another();
         twin.shell(&format!("{ORIGINAL}\n{EDITS}"));
         desk.shell(&format!("{ORIGINAL}\n{repository}"));
@@ -29,7 +29,7 @@ fn git_applies_the_patch_both_ways() {
 
 #[test]
 fn git_applies_the_patch_of_any_edit() {
-    let desk = any_desk();
+    let Some(desk) = any_desk() else { return };
     let mut random = fastrand::Rng::with_seed(10);
     let pieces: [&[u8]; 9] = [b"a\n", b"b\n", b"c\n", b"a\n", b"\n", b"-- x\n", b"\\ y\r\n", b"\xff", b"@@"];
     for file in 0..count(300, 5000) {
@@ -54,7 +54,7 @@ fn git_applies_the_patch_of_any_edit() {
 
 #[test]
 fn the_report_says_what_changed_and_what_a_patch_lacks() {
-    let desk = any_desk();
+    let Some(desk) = any_desk() else { return };
     desk.shell("git init -q; echo 1 >edited; echo 2 >opened; echo 3 >touched; echo 4 >removed");
     let script = "echo 11 >edited; : >>opened; touch -d 2001-01-01 touched; rm removed; ln -s edited link
                   git add edited opened; mkdir hollow many; cd many; touch $(seq 150)";
@@ -68,11 +68,13 @@ fn the_report_says_what_changed_and_what_a_patch_lacks() {
     assert!(desk.changes().contains(&edited));
     let patch = desk.varek(&["diff", "--patch"]).exited(0).said("a patch cannot hold");
     assert!(patch.stdout.contains("-1\n+11\n") && !patch.stdout.contains(".git/"));
+    let chosen = desk.varek(&["diff", "--", "./edited", "many/7"]).exited(0).stdout;
+    assert!(chosen.starts_with("modified edited\nadded    many/7\nrun "), "{chosen}");
 }
 
 #[test]
 fn the_agents_names_and_contents_stay_text_on_a_terminal() {
-    let desk = any_desk();
+    let Some(desk) = any_desk() else { return };
     let script = r#"printf 'in\033[2J\rside\n' >"$(printf 'na\033]0;x\007me\n\377')"; ln -s "$(printf '\033[8m')" link"#;
     desk.disposable().shell(script).exited(0);
     for (options, shown) in

@@ -32,7 +32,7 @@ fn a_run_carries_on_after_a_failure_and_after_its_warden_was_killed() {
 
 #[test]
 fn a_changed_policy_or_place_is_refused() {
-    let desk = any_desk();
+    let Some(desk) = any_desk() else { return };
     let policy = format!("include $SITE/policies/included\n{WORKSPACE_RULES}{SYSTEM_RULES}");
     desk.site.write("$SITE/policies/included", "deny path suffix /secret\n");
     desk.site.write("$SITE/policies/ceiling", "allow path /\nallow exec prefix /\n");
@@ -59,7 +59,7 @@ fn a_changed_policy_or_place_is_refused() {
 
 #[test]
 fn another_worktree_of_the_repository_is_no_change_of_policy() {
-    let desk = any_desk();
+    let Some(desk) = any_desk() else { return };
     desk.shell(&format!("{}git init -q; git commit -q --allow-empty -m first", super::GIT));
     desk.disposable().shell("touch made").exited(0);
     desk.shell("git worktree add -q ../outside/other");

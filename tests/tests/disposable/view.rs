@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use varek_tests::{Finished, SYSTEM_RULES, WORKSPACE_RULES};
 
-use super::{Desk, EDITS, GIT, ORIGINAL, OTHER_EDITS, as_each_user, assert_same, run_id};
+use super::{Desk, EDITS, GIT, ORIGINAL, OTHER_EDITS, as_each_user, assert_same, is_left_to_host, run_id};
 
 #[test]
 fn the_original_is_untouched_until_an_apply_makes_it_equal_a_direct_runs() {
@@ -106,6 +106,9 @@ fn no_agent_reaches_the_store_or_forges_a_removal() {
 
 #[test]
 fn git_works_and_its_folders_outside_the_workspace_are_disposable_too() {
+    if is_left_to_host() {
+        return;
+    }
     const WORK: &str =
         "git mv lib library; echo 2 >>library/a; git commit -qam second; git branch side; git gc -q";
     as_each_user(|desk| {
@@ -136,6 +139,9 @@ fn git_works_and_its_folders_outside_the_workspace_are_disposable_too() {
 
 #[test]
 fn a_folder_moves_whole_or_not_at_all() {
+    if is_left_to_host() {
+        return;
+    }
     as_each_user(|desk| {
         desk.shell(
             "mkdir -p old/locked/in; echo 1 >old/locked/in/a; touch old/a old/z; chmod 555 old/locked; chmod 751 old

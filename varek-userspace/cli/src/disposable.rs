@@ -3,6 +3,7 @@
 mod report;
 
 use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -68,6 +69,9 @@ pub struct Diff {
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
+    /// Only these files and folders, named from the workspace
+    #[arg(last = true, value_name = "PATH", conflicts_with = "list")]
+    paths: Vec<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -117,7 +121,11 @@ impl Diff {
             return Ok(status_of(faults.is_empty()));
         }
         let workspace = find(store, self.run)?;
-        let changes = workspace.changes()?;
+        let mut changes = workspace.changes()?;
+        let wanted = Vec::from_iter(self.paths.iter().map(|path| path.strip_prefix(".").unwrap_or(path)));
+        changes
+            .list
+            .retain(|change| wanted.is_empty() || wanted.iter().any(|it| change.path.starts_with(it)));
         if workspace.is_busy() {
             say("the run is still live, so this is its change so far");
         }

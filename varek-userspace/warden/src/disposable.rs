@@ -1,9 +1,12 @@
 //! A run on a copy-on-write view of its workspace.
 
+use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use nix::unistd::geteuid;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::statvfs::{FsFlags, statvfs};
+use nix::unistd::{getegid, geteuid};
 use serde_json::json;
 use varek_disposable::{Held, Origin, Store};
 use varek_evidence::{display_path, display_safe, sha256_hex};
@@ -29,6 +32,9 @@ pub enum Mode {
 pub fn open_store(places: &Places) -> Store {
     // An agent can leave files that their owner cannot read. Without this, the first of them is reported.
     let _ = Identity::override_own_modes();
+    // Removing a folder takes a descriptor for each level.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     Store::new(&places.state_dir)
 }
 
@@ -140,13 +146,12 @@ fn folders(request: &Request, workspace: &Path) -> Result<Vec<PathBuf>, Error> {
 }
 
 fn is_read_only(folder: &Path) -> bool {
-    nix::sys::statvfs::statvfs(folder)
-        .is_ok_and(|it| it.flags().contains(nix::sys::statvfs::FsFlags::ST_RDONLY))
+    statvfs(folder).is_ok_and(|it| it.flags().contains(FsFlags::ST_RDONLY))
 }
 
 /// A user namespace maps one user and one group, and overlayfs copies no file of another.
 fn is_anothers(folder: &Path) -> bool {
-    let own = (geteuid().as_raw(), nix::unistd::getegid().as_raw());
+    let own = (geteuid().as_raw(), getegid().as_raw());
     own.0 != 0 && folder.metadata().is_ok_and(|facts| (facts.uid(), facts.gid()) != own)
 }
 
@@ -154,7 +159,7 @@ fn is_anothers(folder: &Path) -> bool {
 fn obstacle(held: &Held, origin: &Origin, policy: &[String]) -> Result<Option<String>, Error> {
     let (was, old) = (&held.manifest, held.policy()?);
     let only_in = |one: &[String], other: &[String]| {
-        let other: std::collections::HashSet<_> = other.iter().collect();
+        let other: HashSet<_> = other.iter().collect();
         one.iter()
             .find(|line| !other.contains(line))
             .map(|line| display_safe(line.split_once(' ').unwrap_or_default().1))

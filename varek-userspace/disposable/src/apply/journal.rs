@@ -12,7 +12,7 @@ use crate::change::Changes;
 use crate::error::{Doing, Error};
 use crate::record;
 use crate::seal::Seal;
-use crate::tree::Tree;
+use crate::tree::{Stamp, Tree};
 use crate::workspace::{Workspace, remove_all};
 
 const FILE: &str = "journal.json";
@@ -45,7 +45,7 @@ impl Journal {
     }
 
     pub fn has_stages(&self, workspace: &Workspace) -> bool {
-        self.stages(workspace).any(|(_, stage)| stage.exists())
+        self.stages(workspace).any(|(original, stage)| original.exists() && stage.exists())
     }
 
     /// Builds the stages, and returns once they and the steps are on disk.
@@ -105,6 +105,7 @@ impl Journal {
     /// Removes the stages, and then itself.
     pub fn remove(&self, workspace: &Workspace) -> Result<(), Error> {
         for (_, stage) in self.stages(workspace).filter(|(_, stage)| stage.exists()) {
+            open_stage(&stage)?;
             let (top, name) = split(&stage)?;
             top.at(name, "remove", remove_all)?;
         }
@@ -114,7 +115,7 @@ impl Journal {
 
     pub(super) fn places(&self, workspace: &Workspace) -> Result<Vec<Places>, Error> {
         let open = |(original, stage): (&Path, PathBuf)| {
-            Ok(Places { original: Tree::open(original)?, stage: Tree::open(&stage)? })
+            Ok(Places { original: Tree::open(original)?, stage: open_stage(&stage)? })
         };
         self.stages(workspace).map(open).collect()
     }
@@ -132,6 +133,13 @@ impl Journal {
         self.phase = phase;
         record::write_durably(&workspace.home.join(FILE), self)
     }
+}
+
+/// One that lies in the original can be swapped by whoever writes there, who need not be root when we are.
+fn open_stage(stage: &Path) -> Result<Tree, Error> {
+    let tree = Tree::open(stage)?;
+    let is_own = |top: Stamp| top.owner == nix::unistd::geteuid().as_raw() && top.mode & 0o077 == 0;
+    if tree.stamp(Path::new(""))?.is_some_and(is_own) { Ok(tree) } else { Err(Error::Changed(stage.into())) }
 }
 
 /// A stage's folder, held open, and its name there.

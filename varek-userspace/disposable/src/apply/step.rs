@@ -42,7 +42,11 @@ impl Step {
     pub fn take(&self, places: &Places) -> Result<(), Error> {
         match self.action {
             Action::Remove(expected) if !self.is_staged(places)? => self.withdraw(places, &expected),
-            Action::Insert(_) if self.is_staged(places)? => self.put_in_place(places),
+            Action::Insert(expected) => match places.stage.stamp(self.slot.as_ref())? {
+                Some(staged) if staged.is_still(&expected) => self.put_in_place(places),
+                Some(_) => Err(Error::Changed(places.stage.full(self.slot.as_ref()))),
+                None => Ok(()),
+            },
             Action::Adjust { modes, groups } => self.adjust(places, modes[1], groups.map(|groups| groups[1])),
             _ => Ok(()),
         }

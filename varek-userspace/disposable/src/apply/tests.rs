@@ -93,6 +93,7 @@ fn what_gets_in_after_the_check_is_neither_lost_nor_followed() {
         "echo mine >>edited",
         "echo mine >gone/deep/new",
         "echo mine >stays/z",
+        "for file in ../disposable/*/stage-0/*; do [ -L $file -o -d $file ] || echo forged >$file; done",
         "mv stays ../outside/; ln -s ../outside/stays stays",
         "mv gone ../outside/; ln -s ../outside/gone gone",
     ] {
