@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use varek_tests::must_succeed;
 
-use crate::cluster::{Cluster, EARLY, WITH_TOKENS, path};
+use crate::cluster::{Cluster, EARLY, POLICY, WITH_TOKENS, path};
 use crate::{assert_holds, pods};
 
 #[test]
@@ -35,6 +35,9 @@ fn the_chart_passes_lint_and_renders_what_is_asked_for() {
 fn the_example_passes_pod_security_restricted() {
     let Some(cluster) = Cluster::shared() else { return };
     must_succeed(cluster.tool("kubectl").args(["apply", "--filename=examples/agent.yaml"]));
+    let policy =
+        cluster.send("GET", &format!("{}/reader", path("agents", "VarekPolicy")), &Value::Null).unwrap();
+    assert_eq!(policy["spec"]["policy"], POLICY, "the tests that run a pod must use the example's policy");
     let host_path = json!({ "spec": { "volumes": [{ "name": "host", "hostPath": { "path": "/" } }] } });
     let refusal = cluster.try_create("agents", &pods::changed(pods::fit("twin"), &host_path)).unwrap_err();
     assert_holds(&refusal, "violates PodSecurity \"restricted");

@@ -9,12 +9,20 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use varek_node::Subject;
-use varek_tests::{must_succeed, wait_until};
+use varek_tests::{in_vm, must_succeed, wait_until};
 
 use crate::{Server, pods, programs};
 
 pub const HELM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../deploy/helm");
-pub const POLICY: &str = "deny path /work/.env\nallow path /work/\nallow path / readonly\nallow exec /bin/\n";
+/// The example's.
+pub const POLICY: &str = "\
+deny path /work/.env
+allow path /work/
+allow path /bin/ readonly
+allow path /lib/ readonly
+allow path /lib64/ readonly
+allow exec /bin/sh
+";
 /// Its pods were there before the chart, so they need not be fit. It requires VAREK.
 pub const EARLY: &str = "early";
 /// The one namespace in which nodes may read Secrets.
@@ -91,7 +99,8 @@ impl Cluster {
             self.send("POST", "/apis/node.k8s.io/v1/runtimeclasses", &class).unwrap();
         }
         self.create(EARLY, &pods::plain("plain"));
-        for case in pods::unfit() {
+        // An emulated machine is too slow for them, and runs only what needs its kernel.
+        for case in pods::unfit().into_iter().filter(|_| !in_vm()) {
             case.submit(&self, EARLY).unwrap();
         }
         let values =

@@ -5,10 +5,11 @@ use std::os::unix::fs::chown;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use varek_node::Subject;
 use varek_tests::{in_vm, is_root, must_succeed, skip, wait_until};
 
 use crate::cluster::{Cluster, POLICY};
-use crate::cri::Containerd;
+use crate::cri::{Containerd, Pod};
 use crate::node::Node;
 use crate::{Server, assert_holds, programs};
 
@@ -65,12 +66,35 @@ fn containerd_takes_the_plugins_adjustments_and_refusals() {
     assert_eq!(written(&node), ["notes", ".env"]);
 }
 
+#[test]
+fn without_nri_the_wrapper_asks_the_node() {
+    let Some((programs, cluster, node)) = setting() else { return };
+    let server = node.start("--no-nri");
+    let runtime = Containerd::start(&programs, node.folder.path(), &node.path("bin/varek-runc"), false);
+    cluster.namespace("wrapper", serde_json::json!({}));
+    let subject = cluster.confined("wrapper", "agent", POLICY);
+    let (confined, free) = (
+        runtime.pod(&subject, ANNOTATED),
+        runtime.pod(&Subject { pod: "free".into(), ..subject }, "example.org/note"),
+    );
+    let run = |pod: &Pod| pod.run(&pod.create(SCRIPT, &node.path("work"), None)?);
+
+    assert_holds(&run(&confined).unwrap_err(), "daemon is not running");
+    assert_holds(&server.log(), "wrapper/agent/agent: under the policy wrapper/agent");
+    drop(server);
+    assert_holds(&run(&confined).unwrap_err(), "`varek node` does not answer");
+    assert_eq!(written(&node), [""; 0]);
+    assert_eq!(run(&free), Ok(0));
+    assert_eq!(written(&node), ["notes", ".env"]);
+}
+
 /// From the API server to the kernel, through the wrapper, since this containerd takes no seccomp adjustment.
 #[test]
 fn a_pod_is_confined_with_nri_and_without() {
     if !in_vm() {
         return skip("needs BPF-LSM");
     }
+    let _for_both = Cluster::shared();
     for (how, namespace) in [("--nri-socket=nri.sock", "with-nri"), ("--no-nri", "without-nri")] {
         let Some((programs, cluster, node)) = setting() else { return };
         let daemon = Server::start(node.varek().args(["daemon", "--no-metrics"]), &node.path("daemon.log"));

@@ -4,6 +4,9 @@
 //! |---|---|---|
 //! | `VAREK_TEST_KUBERNETES` | `etcd`, `kube-apiserver`, `kubectl` and `helm` | every test is skipped |
 //! | `VAREK_TEST_NRI_CONTAINERD` | containerd 1.7 or later, with `ctr` and its shim | the tests of containerd are |
+//!
+//! One test needs BPF-LSM, and minutes under emulation. Give it to `cargo xtask vm`, with those variables:
+//! `env VAREK_TEST_FULL=1 THIS_PROGRAM a_pod_is_confined`, and `--memory 4096`.
 
 mod chart;
 mod cluster;

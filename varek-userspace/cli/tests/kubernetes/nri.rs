@@ -71,7 +71,7 @@ fn without_the_daemon_a_container_is_refused_and_a_new_runtime_is_found() {
 }
 
 #[test]
-fn a_silent_api_server_holds_up_only_annotated_containers() {
+fn a_silent_api_server_stops_only_annotated_containers() {
     let Some(cluster) = Cluster::shared() else { return };
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let node = Node::new(&cluster, silent.local_addr().unwrap().port());
