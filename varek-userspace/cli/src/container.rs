@@ -115,11 +115,16 @@ fn prepare_for(invocation: &Invocation) -> anyhow::Result<()> {
 
 /// `None` for a container that is not to be confined.
 fn order_for(annotations: &BTreeMap<String, String>) -> anyhow::Result<Option<Order>> {
-    let Some(name) = annotations.get(POLICY_ANNOTATION) else { return Ok(None) };
     match KIND_ANNOTATIONS.iter().find_map(|key| annotations.get(*key)).map(String::as_str) {
-        Some("sandbox") => Ok(None),
-        Some(_) => anyhow::bail!("this pod names a policy, and `varek node` has not prepared its container"),
-        None => Ok(Some(Order { policy_name: name.clone(), ..Order::default() })),
+        Some(kind) if kind == "sandbox" || !varek_node::asks_for_varek(annotations) => Ok(None),
+        Some(_) => {
+            let subject =
+                varek_node::Subject::of(annotations).context("the runtime does not say whose pod this is")?;
+            Ok(Some(varek_node::desk::order(&Places::discover()?.runtime_dir, subject)?))
+        }
+        None => Ok(annotations
+            .get(POLICY_ANNOTATION)
+            .map(|name| Order { policy_name: name.clone(), ..Order::default() })),
     }
 }
 

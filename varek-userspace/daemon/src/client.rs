@@ -169,11 +169,8 @@ impl Client {
     }
 
     /// Begins this process's run in the cgroup of a container's first process, where nothing can now be launched.
-    /// Returns the cgroup's folder.
-    pub fn claim(&self, init: i32, limits: &Limits) -> Result<OwnedFd, Error> {
-        let (_, mut folder) =
-            self.call(&envelope(Request::Claim { init, limits: *limits }), None, &[], PATIENCE)?;
-        folder.pop().ok_or_else(unexpected)
+    pub fn claim(&self, init: i32, limits: &Limits) -> Result<(), Error> {
+        self.call(&envelope(Request::Claim { init, limits: *limits }), None, &[], PATIENCE).map(drop)
     }
 
     /// Puts the container that this process has claimed under a table.

@@ -76,6 +76,10 @@ impl Containers {
         Cgroup::lineage(cgroup).iter().find_map(|id| claimed.get(id)).map(|it| it.warden as i32)
     }
 
+    pub fn wardens(&self) -> Vec<i32> {
+        lock(&self.claimed).values().map(|container| container.warden as i32).collect()
+    }
+
     /// Call this once the cgroup is empty.
     pub fn release(&self, cgroup: u64) -> Result<(), Error> {
         let mut claimed = lock(&self.claimed);

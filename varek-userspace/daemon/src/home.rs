@@ -47,9 +47,9 @@ impl Home {
         self.runtime_dir.join("containers")
     }
 
-    /// Where a container's warden is sent its seccomp listeners.
-    pub fn warden_socket(&self, warden: i32) -> PathBuf {
-        self.containers_dir().join(format!("warden-{warden}.sock"))
+    /// Where the warden of the container with this id is sent its seccomp listeners.
+    pub fn warden_socket(&self, warden: i32, id: &str) -> PathBuf {
+        self.containers_dir().join(format!("warden-{warden}-{}.sock", &crate::digest(id.as_bytes())[..32]))
     }
 
     /// Locked for as long as the daemon lives.

@@ -31,6 +31,7 @@ struct Handover {
 
 #[derive(Deserialize)]
 struct State {
+    id: String,
     pid: Option<i32>,
 }
 
@@ -66,11 +67,18 @@ pub fn pass_on(runtime: &UnixStream, containers: &Containers, home: &Home) -> Re
     let Handover { pid, state } =
         Handover::deserialize(&mut serde_json::Deserializer::from_reader(text)).doing(reading)?;
     let listener = listeners.first().ok_or(io::ErrorKind::InvalidData).doing(reading)?;
-    let warden = [pid].into_iter().chain(state.pid).find_map(|pid| containers.warden_over(&cgroup_of(pid)?));
-    let warden = warden.ok_or_else(|| {
-        Error::Refused(format!("process {pid} has VAREK's seccomp profile, and is in no confined container"))
-    })?;
-    Channel::connect(&home.warden_socket(warden), PATIENCE)
+    let by_process =
+        [pid].into_iter().chain(state.pid).find_map(|pid| containers.warden_over(&cgroup_of(pid)?));
+    // crun 1.8 names no process for an `exec`. Two runtimes' containers may share an id, and then neither gets it.
+    let mut wardens = by_process.map_or_else(|| containers.wardens(), |warden| vec![warden]);
+    wardens.retain(|&warden| home.warden_socket(warden, &state.id).exists());
+    let [warden] = wardens[..] else {
+        let id = state.id.escape_debug();
+        return Err(Error::Refused(format!(
+            "a seccomp listener came for {id}, which is not one confined container"
+        )));
+    };
+    Channel::connect(&home.warden_socket(warden, &state.id), PATIENCE)
         .and_then(|mut channel| channel.send(&(), &[listener.as_fd()]))
         .doing(format_args!("pass a seccomp listener to warden {warden}"))
 }

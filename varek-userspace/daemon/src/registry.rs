@@ -143,12 +143,11 @@ impl Registry {
     }
 
     /// Begins a run in a container that its runtime is still building.
-    pub fn claim(&self, warden: i32, init: i32, stated: &Limits) -> Result<Vec<OwnedFd>, Error> {
+    pub fn claim(&self, warden: i32, init: i32, stated: &Limits) -> Result<(), Error> {
         let cgroup = self.kernel()?.claim(warden, init)?;
-        let fits = cgroup.ensure_within(stated).and_then(|()| descriptors(&cgroup, None));
+        let fits = cgroup.ensure_within(stated);
         let run = Arc::new(Run { warden, backend: Backend::Bpf, cgroup: Some(cgroup), owner: 0, ring: None });
-        fits.and_then(|folder| self.enter(&run).and(Ok(folder)))
-            .or_else(|error| self.clear_away(&run).and(Err(error)))
+        fits.and_then(|()| self.enter(&run)).or_else(|error| self.clear_away(&run).and(Err(error)))
     }
 
     /// Gives a claimed container a table that the caller has acquired.

@@ -282,7 +282,7 @@ impl Call {
             }
             Request::Claim { init, limits } => {
                 let _in_service = shared.in_service.read();
-                return Ok((Reply::Done, registry.claim(self.pid, init, &limits)?));
+                registry.claim(self.pid, init, &limits).map(|()| Reply::Done)?
             }
             Request::OpenContainer { table, mode, limits, entrance } => {
                 let run = registry.run_of(self.pid, self.uid)?;

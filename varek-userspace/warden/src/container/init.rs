@@ -1,26 +1,23 @@
 //! A container's first process: held back before its launch, tied to its warden's life, and seen to end.
 
 use std::fs::{self, File};
-use std::io::{self, PipeWriter, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::ExitStatus;
-use std::time::Duration;
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sched::{CloneFlags, setns};
 use nix::sys::ptrace::{self, Options};
-use nix::sys::wait::WaitPidFlag;
 use nix::unistd::Pid;
 use varek_sandbox::{Killer, Outcome};
 use varek_sys::bpf::filters;
 use varek_sys::mediate::trace::{self, Stop};
-use varek_sys::process::{self, pidfd_getfd, pidfd_open};
+use varek_sys::process::{pidfd_getfd, pidfd_open};
 
+use super::companions::Companions;
 use super::config::unfit;
 use crate::inherited::{self, Held};
 use crate::{Error, processes};
@@ -30,16 +27,7 @@ pub struct Init {
     pub pid: Pid,
     pub killer: Killer,
     handle: OwnedFd,
-    lookout: Lookout,
-}
-
-/// The warden's child in the container's PID namespace, though not in its cgroup. It ends the container if the warden
-/// dies. It is killed as the first process exits, and until it is collected that process cannot be: so the warden can
-/// read its status, and the runtime sees the container stop only once the stream is whole.
-struct Lookout {
-    pid: Pid,
-    handle: OwnedFd,
-    _lifeline: PipeWriter,
+    companions: Companions,
 }
 
 impl Init {
@@ -56,11 +44,11 @@ impl Init {
         is_shared("user").then_some(()).ok_or_else(|| unfit("have no user namespace"))
     }
 
-    /// Call this once the cgroup is known to be the container's alone, with no second thread.
-    pub fn seize(pid: Pid, cgroup: &OwnedFd) -> io::Result<Self> {
+    /// The caller must have one thread.
+    pub fn seize(pid: Pid) -> io::Result<Self> {
         let handle = pidfd_open(pid)?;
         let killer = Killer::of(handle.try_clone()?);
-        let init = Self { pid, killer, lookout: Lookout::post(handle.as_fd(), cgroup)?, handle };
+        let init = Self { pid, killer, companions: Companions::start(handle.as_fd())?, handle };
         ptrace::seize(pid, Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_EXITKILL)?;
         ptrace::interrupt(pid)?;
         Ok(init)
@@ -125,10 +113,9 @@ impl Init {
 
     /// Waits for it to exit. Its other processes are then being killed.
     pub fn wait(&self) -> Outcome {
-        let mut lookout = [PollFd::new(self.lookout.handle.as_fd(), PollFlags::POLLIN)];
-        while poll(&mut lookout, PollTimeout::NONE) == Err(Errno::EINTR) {}
+        self.companions.await_exit();
         let status = self.exit_status();
-        // Someone may have killed the lookout alone.
+        // Someone may have killed the lodger alone.
         self.killer.kill();
         match status.and_then(|status| status.code()) {
             Some(code) => Outcome::Exited(code as u8),
@@ -152,41 +139,5 @@ impl Init {
 impl Drop for Init {
     fn drop(&mut self) {
         self.killer.kill();
-    }
-}
-
-impl Lookout {
-    fn post(init: BorrowedFd, cgroup: &OwnedFd) -> io::Result<Self> {
-        let switch =
-            File::options().write(true).open(format!("/proc/self/fd/{}/cgroup.kill", cgroup.as_raw_fd()))?;
-        let (warden, lifeline) = io::pipe()?;
-        let own = pidfd_open(Pid::this())?;
-        setns(init, CloneFlags::CLONE_NEWPID)?;
-        let mut forked = process::fork_into(CloneFlags::empty(), None);
-        // A thread that has been joined may not be quite gone.
-        for _ in 0..1000 {
-            if forked != Err(Errno::EINVAL) {
-                break;
-            }
-            std::thread::sleep(Duration::from_millis(1));
-            forked = process::fork_into(CloneFlags::empty(), None);
-        }
-        let Some(pid) = forked? else {
-            process::exit_after_keeping(&[switch.as_fd(), warden.as_fd()], |closed| {
-                if closed.is_ok() {
-                    let _ = io::copy(&mut &warden, &mut io::sink());
-                }
-                let _ = (&switch).write_all(b"1");
-            })
-        };
-        setns(own, CloneFlags::CLONE_NEWPID)?;
-        Ok(Self { pid, handle: pidfd_open(pid)?, _lifeline: lifeline })
-    }
-}
-
-impl Drop for Lookout {
-    fn drop(&mut self) {
-        let _ = process::pidfd_send_signal(self.handle.as_fd(), nix::sys::signal::Signal::SIGKILL);
-        let _ = process::wait_for_child(Some(self.pid), WaitPidFlag::empty());
     }
 }

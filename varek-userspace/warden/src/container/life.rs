@@ -64,9 +64,9 @@ impl Claimed {
         terms::rules(&foreseen, places, &order)?.1.keep();
 
         let daemon = Client::never_starting(Home::new(&places.runtime_dir));
-        let inlet = Inlet::open(daemon.home()).map_err(Error::during("listen for the daemon"))?;
-        let cgroup = daemon.claim(state.pid, &foreseen.settings.limits).map_err(explain)?;
-        let init = Init::seize(pid, &cgroup).map_err(Error::during("hold the container's first process"))?;
+        let inlet = Inlet::open(daemon.home(), &state.id).map_err(Error::during("listen for the daemon"))?;
+        daemon.claim(state.pid, &foreseen.settings.limits).map_err(explain)?;
+        let init = Init::seize(pid).map_err(Error::during("hold the container's first process"))?;
         // Whatever is dialled for the container then comes from its own address, and meets its own firewall.
         setns(init.handle(), CloneFlags::CLONE_NEWNET)
             .map_err(Error::during("enter the container's network"))?;

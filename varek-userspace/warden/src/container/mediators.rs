@@ -23,8 +23,8 @@ pub struct Inlet {
 }
 
 impl Inlet {
-    pub fn open(home: &Home) -> io::Result<Self> {
-        let path = home.warden_socket(std::process::id() as i32);
+    pub fn open(home: &Home, id: &str) -> io::Result<Self> {
+        let path = home.warden_socket(std::process::id() as i32, id);
         Ok(Self { socket: Channel::listen(&path)?, path })
     }
 

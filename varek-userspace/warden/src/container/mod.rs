@@ -5,6 +5,7 @@
 //! a warden behind, which holds the first process back until its rules are in the kernel.
 
 mod bundle;
+mod companions;
 mod config;
 mod hook;
 mod init;

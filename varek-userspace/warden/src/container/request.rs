@@ -20,9 +20,7 @@ impl Claimed {
     pub fn request(&self, root: &OwnedFd) -> Result<Request, Error> {
         let (Self { stage, order, places, .. }, began) = (self, Instant::now());
         let config::Process { user, args, cwd, .. } = &self.config.process;
-        let owner: Vec<_> = order.labels.values().map(String::as_str).collect();
-        let session = if owner.is_empty() { self.state.id.clone() } else { owner.join("/") };
-        let submission = terms::submission(stage, places, order, &session)?;
+        let submission = terms::submission(stage, places, order)?;
         let mut sources = terms::sources(stage, places, order)?;
         (sources.command, sources.workspace) = (args.iter().map(OsString::from).collect(), cwd.clone());
         (sources.uid, sources.path) = (user.uid, self.variable("PATH").unwrap_or_default());
@@ -78,8 +76,11 @@ impl Claimed {
     /// The issuer is reached through the container's network, as its policy's other hosts are.
     fn identify(&self, request: &mut Request) -> Result<(), Error> {
         let token = self.order.on_behalf_of.clone().map(|token| Proof::Held(Zeroizing::new(token.into())));
+        // With authorities of its own choice, whoever ordered the container could pose as a ceiling's issuer.
+        let trust_bundle = request.egress.trust_bundle.clone().filter(|_| request.sources.ceiling.is_none());
+        let options = varek_egress::Options { trust_bundle, ..request.egress.clone() };
         request.principal =
-            Proofs { token, ..Proofs::default() }.verify(&request.policy.settings, &request.egress)?;
+            Proofs { token, ..Proofs::default() }.verify(&request.policy.settings, &options)?;
         let Some(user) = &request.principal.user else { return Ok(()) };
         request.egress.user_token_sha256 = Some(user.token_sha256.clone());
         let config::Process { args, env, .. } = &self.config.process;

@@ -140,7 +140,7 @@ fn sweep(all: &Path) {
             .is_ok_and(|at| at.elapsed().is_ok_and(|age| age > KEPT_FOR))
     };
     for path in fs::read_dir(all).into_iter().flatten().flatten().filter(is_old).map(|entry| entry.path()) {
-        match path.file_stem().and_then(|name| name.to_str()?.strip_prefix("warden-")) {
+        match path.file_stem().and_then(|name| name.to_str()?.strip_prefix("warden-")?.split('-').next()) {
             Some(pid) if Path::new("/proc").join(pid).exists() => {}
             Some(_) => drop(fs::remove_file(&path)),
             None => drop(Stage::hold(path)),

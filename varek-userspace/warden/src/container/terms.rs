@@ -30,7 +30,7 @@ pub fn foresee(stage: &Stage, places: &Places, order: &Order) -> Result<Effectiv
     let mut policy = inside::beneath(root.as_fd(), None, || read(&sources, order))?;
     // They may speak of links that only the container has.
     policy.expectations.clear();
-    submission(stage, places, order, "")?;
+    submission(stage, places, order)?;
     Ok(policy)
 }
 
@@ -64,7 +64,7 @@ pub fn read(sources: &varek_policy::Request, order: &Order) -> Result<Effective,
     let given = order.policy.as_ref().map(|text| varek_daemon::digest(text.as_bytes()));
     if given.is_some_and(|digest| digest != policy.sha256) {
         return Err(refusal(order, format_args!("the container has another text at {POLICIES}")));
-    } else if let Some(what) = uncarried(&policy.settings) {
+    } else if let Some(what) = uncarried(&policy) {
         return Err(not_carried(order, what));
     } else if policy.settings.require_plan && order.plan.is_none() {
         return Err(refusal(order, "`require plan` admits only a container that is given a plan"));
@@ -75,20 +75,15 @@ pub fn read(sources: &varek_policy::Request, order: &Order) -> Result<Effective,
     Ok(policy)
 }
 
-/// `session` names those whose refused plans are counted together.
-pub fn submission(
-    stage: &Stage,
-    places: &Places,
-    order: &Order,
-    session: &str,
-) -> Result<Option<Submission>, Error> {
+/// Refused plans are counted together for all containers of one policy, so that a new container gets no new budget.
+pub fn submission(stage: &Stage, places: &Places, order: &Order) -> Result<Option<Submission>, Error> {
     let Some(plan) = &order.plan else { return Ok(None) };
     if order.dry_run {
         return Err(refusal(order, "a dry run cannot be held to a plan"));
     }
     let flow = |text: &String| {
         let breaker = Breaker::new(places.state_dir.join("breaker.state"));
-        Flow::new(FlowPolicy::read(&stage.file("flow-policy", text)?)?, breaker, session.into())
+        Flow::new(FlowPolicy::read(&stage.file("flow-policy", text)?)?, breaker, order.policy_name.clone())
     };
     let flow = order.flow_policy.as_ref().map(flow).transpose()?;
     Ok(Some(Submission { plan: Plan::read(&stage.file("plan", plan)?)?, hold: true, flow }))
@@ -124,11 +119,13 @@ pub fn rules(policy: &Effective, places: &Places, order: &Order) -> Result<(Rule
     Ok((rules, table))
 }
 
-fn uncarried(settings: &Settings) -> Option<&'static str> {
+fn uncarried(policy: &Effective) -> Option<&'static str> {
+    let (settings, layers) = (&policy.settings, policy.shadow.as_ref().unwrap_or(&policy.enforced));
     let Limits { files, output, tmp, .. } = settings.limits;
     let needs = [
         (!settings.credentials.is_empty(), "`credential` lines, whose stores are the node's"),
         (!settings.subagents.is_empty(), "sub-agents and MCP servers"),
+        (layers.rules().any(|rule| rule.options.ask), "`ask` rules"),
         (files.is_some(), "`limit files`"),
         (output.is_some(), "`limit output`"),
         (tmp.is_some(), "`limit tmp`"),

@@ -1,0 +1,63 @@
+//! Containers and policies that cannot be carried. Each differs in one thing from one that starts.
+
+use serde_json::{Value, json};
+
+use super::node::{Node, needs, site};
+
+const MARK: [&str; 3] = ["/bin/sh", "-c", "echo > started"];
+
+#[test]
+fn a_container_or_a_policy_that_cannot_be_carried_does_not_start_and_is_told_why() {
+    needs!("runc", "crun");
+    let site = site();
+    let node = Node::start(&site);
+    let fit = node.config("app", &MARK);
+    let refused = |run: varek_tests::Finished, why: &str| {
+        assert!(!run.said(why).status.success() && !site.has("started"), "{why}");
+    };
+
+    site.write("$SITE/outside/notes", "a line of the node's");
+    let policies = [
+        ("credential key from env:HOME\nproxy inspect", "does not carry `credential` lines"),
+        ("ask path /work/file", "does not carry `ask` rules"),
+        ("limit output 1M", "does not carry `limit output`"),
+        (&site.expand("include $SITE/outside/notes"), "No such file"),
+        ("allow exec /opt/allowed argv x", "the hook cannot see arguments (/.varek/packs/app.policy:1)"),
+        ("limit pids 50", "pids limit must be no higher"),
+        ("expect deny read /etc/motd", "does not hold"),
+    ];
+    for (rules, why) in policies {
+        node.pack("app", rules);
+        refused(node.run("runc", "app", &fit), why);
+    }
+
+    node.pack("app", "limit pids 50");
+    let mut fit = fit;
+    fit["linux"]["resources"] = json!({ "pids": { "limit": 50 } });
+    let changes: [(&str, Value, &str); 5] = [
+        ("/process/user/uid", json!(0), "other than root"),
+        ("/process/capabilities/bounding", json!(["CAP_CHOWN"]), "drop all capabilities"),
+        ("/process/noNewPrivileges", json!(false), "noNewPrivileges"),
+        ("/linux/namespaces/4/type", json!("cgroup"), "`net` namespace"),
+        ("/mounts/3/source", json!(site.state), "VAREK's own"),
+    ];
+    for (place, value, why) in changes {
+        let mut config = fit.clone();
+        *config.pointer_mut(place).unwrap() = value;
+        refused(node.run("runc", "app", &config), why);
+    }
+
+    // A runtime that builds a more lenient filter than it was asked for.
+    let bundle = node.bundle("app", &fit);
+    site.varek(&["container", "prepare", "--policy", "$STATE/packs/app.policy", &bundle]).exited(0);
+    let mut config: Value = serde_json::from_str(&site.read(&format!("{bundle}/config.json"))).unwrap();
+    let rules = config["linux"]["seccomp"]["syscalls"].as_array_mut().unwrap();
+    rules.push(json!({ "names": ["io_uring_setup"], "action": "SCMP_ACT_ALLOW" }));
+    refused(
+        node.finish(node.plain("crun", &["run", "-b", &node.bundle("app", &config), "app"])),
+        "io_uring_setup",
+    );
+
+    node.run("runc", "app", &fit).exited(0);
+    assert!(site.has("started"));
+}
