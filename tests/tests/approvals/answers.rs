@@ -20,7 +20,7 @@ fn a_write_waits_while_the_run_goes_on_and_an_approval_lets_just_it_through() {
         site.varek(&["pending"]).said(&site.expand("write $WORK/out/new")).said(&site.expand(ASK_OUT));
 
         let id = pending["id"].as_str().unwrap();
-        site.varek(&["approve", id]).exited(0);
+        site.varek(&["approve", id]).exited(0).said(&site.expand("approved: write $WORK/out/new"));
         agent.expect("outcome");
         assert_eq!(site.read("out/new"), "one");
         site.varek(&["approve", id]).exited(1).said("not waiting");
@@ -69,7 +69,7 @@ fn no_answer_in_time_refuses() {
         let run = site.run(ASK_OUT).options(&["--ask-timeout", "200ms"]).with_summary();
         let mut agent = run.agent();
         agent.expect("write out/new x -> EACCES\nwrite free x");
-        let ended = agent.finish().said("waiting to write").said("no answer came in time");
+        let ended = agent.finish().said("a call is waiting").said("no answer came in time");
         assert_eq!(refusals(site, &ended, "out/new"), ["approval_timeout"]);
         assert!(!site.has("out/new"));
     });
@@ -130,7 +130,9 @@ fn an_answer_stands_for_its_count_and_its_time() {
 
         agent.expect("begin mkdir out/c");
         site.answer(&run, &["approve", "--whole-rule", "--count", "3"]);
-        agent.expect("outcome\nwrite out/c/d x\nrename out/c/d out/c/e");
+        agent.expect("outcome");
+        is_asked(&mut agent, "symlink a out/c/link");
+        agent.expect("write out/c/d x\nrename out/c/d out/c/e");
         agent.expect("begin unlink out/c/e");
         site.answer(&run, &["deny", "--for", "1h"]);
         agent.expect("outcome -> EACCES\nunlink out/c/e -> EACCES");
@@ -215,6 +217,11 @@ fn a_waiting_call_keeps_its_place_through_signals_and_dies_of_a_fatal_one() {
         site.wait_for_ask(&run);
         agent.expect("sh kill $(cat pid) -> ok 0\noutcome -> ok signal 15");
         assert!(site.has("out/new") && !site.has("out/never"));
+
+        agent.expect("begin sh echo $$ > pid; echo x > out/never");
+        site.wait_for_ask(&run);
+        agent.expect("sh kill -9 $(cat pid) -> ok 0\noutcome -> ok signal 9");
+        wait_until("it is withdrawn", || site.pending(&run).is_empty());
     });
 }
 
@@ -239,5 +246,26 @@ fn a_flood_of_asks_is_cut_off_and_a_reload_or_revocation_settles_those_that_wait
         let ended = agent.finish();
         assert_eq!(refusals(site, &ended, "out/a"), ["approval_limit"]);
         assert_eq!(refusals(site, &ended, "out/b"), ["revoked"]);
+    });
+}
+
+#[test]
+fn neither_a_stopped_run_nor_a_full_pipe_hides_a_waiting_call() {
+    alone(|site| {
+        let stopped = site.agent("");
+        stopped.signal(nix::sys::signal::Signal::SIGSTOP);
+        let run = site.run(ASK_OUT).with_summary();
+        let script = "head -c 1000000 /dev/zero >&2 & sleep 0.2; mv free out/new; kill $!";
+        site.make("free=");
+        let mut warden = run.command(&["/bin/sh", "-c", script]).stderr(Stdio::piped()).spawn().unwrap();
+        wait_until("it asks", || {
+            std::fs::read_to_string(&run.log).is_ok_and(|log| log.contains("approval_asked"))
+        });
+        site.varek(&["pending"]).exited(0).said("out/new").said("it may be stopped");
+        stopped.signal(nix::sys::signal::Signal::SIGCONT);
+        site.answer(&run, &["approve"]);
+        wait_until("it goes through", || site.has("out/new"));
+        std::io::copy(&mut warden.stderr.take().unwrap(), &mut std::io::sink()).unwrap();
+        warden.wait().unwrap();
     });
 }

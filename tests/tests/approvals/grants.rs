@@ -217,3 +217,33 @@ fn a_grant_that_could_never_hold_or_would_leak_is_not_issued() {
         issue("write out/file").exited(0);
     });
 }
+
+#[test]
+fn one_use_leaves_no_lasting_way_in() {
+    on_each_backend(|site| {
+        site.make("out/file=old one=1 two=2 planted->out/file");
+        let run = unattended(site, &format!("{ASK_OUT}\nask exec /usr/bin/echo"));
+        grant(site, &run, "write out/ --uses 2");
+        grant(site, &run, "exec echo hello");
+        let mut agent = run.agent();
+        agent.expect(
+            "link one alias
+             rename one out/file -> EXDEV
+             link two out/linked -> EXDEV
+             symlink ../two out/pointer -> EACCES
+             symlink ../two pointer
+             rename pointer out/pointer -> EXDEV
+             rename two out/file
+             symlink /usr/bin/echo other
+             run ./other hello -> EACCES
+             run /usr/bin/echo hello -> ok 0 hello",
+        );
+        grant(site, &run, "symlink out/pointer");
+        agent.expect("symlink ../two out/pointer");
+        let policy = run.policy.as_ref().unwrap().to_str().unwrap();
+        site.varek(&["grant", "--policy", policy, "write", "planted"])
+            .exited(2)
+            .said("an agent could have made");
+        site.varek(&["audit", agent.finish().log()]).exited(0);
+    });
+}

@@ -121,6 +121,14 @@ fn why_check_diff_and_dry_runs_know_of_asks() {
     site.varek(&["policy", "diff", &asking, &allowing]).exited(1);
     site.varek(&["policy", "diff", &allowing, &asking]).exited(0);
     site.varek(&["policy", "diff", &asking, &denying]).exited(0);
+    let expecting =
+        |rule: &str| file(&format!("{rule} path $WORK/out/ write\nexpect deny write $WORK/out/x"));
+    site.varek(&["policy", "check", &expecting("deny")]).exited(0);
+    site.varek(&["policy", "check", &expecting("ask")]).exited(1);
+    site.write("$SITE/profile", "#@ profile mine\nask path /srv/");
+    site.varek(&["policy", "check", "--profile", "$SITE/profile"])
+        .exited(2)
+        .said("profile:2: a profile's `ask`");
     site.varek(&["policy", "check", &file("ask path /a lookup")]).exited(2).said("nobody is asked");
 
     let dry = site.run(ASK_OUT).options(&["--dry-run"]).shell("echo x > out/new").exited(0);

@@ -9,7 +9,7 @@ mod queue;
 mod store;
 
 pub use office::{Office, Query, Settled, Setup, Witness};
-pub use queue::{MAX_WAITING, Reply, Waiting};
+pub use queue::{Caller, MAX_WAITING, Reply, Waiting};
 pub use store::{Listed, MAX_GRANTS, Store, StoreError};
 
 /// The most calls that one answer or grant covers.

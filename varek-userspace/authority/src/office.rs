@@ -11,7 +11,7 @@ use varek_policy::cite;
 
 use crate::clerk::Clerk;
 use crate::queue::Queue;
-use crate::{Reply, Store, Waiting};
+use crate::{Caller, Reply, Store, Waiting};
 
 /// How often a waiter looks whether its caller still wants the answer.
 const GLANCE: Duration = Duration::from_millis(50);
@@ -42,8 +42,8 @@ pub trait Witness: Send + Sync {
     /// Returns once the event is in the stream, or the run has been stopped.
     fn event(&self, name: &str, fields: Value);
 
-    /// A call has begun to wait.
-    fn waits(&self, waiting: &Waiting);
+    /// A call has begun to wait. Its thread may hold locks, so this must not.
+    fn waits(&self);
 }
 
 pub struct Setup {
@@ -102,11 +102,11 @@ impl Office {
         Ok(())
     }
 
-    /// Tries an earlier answer, then the grants, and then asks. `pid` tells one caller from another. `version` gives
+    /// Tries an earlier answer, then the grants, and then asks. `version` gives
     /// the SHA-256 of the one file concerned, if the run cannot change that unasked.
-    pub fn settle(&self, pid: u32, query: &Query, version: impl FnOnce() -> Option<String>) -> Settled {
+    pub fn settle(&self, caller: Caller, query: &Query, version: impl FnOnce() -> Option<String>) -> Settled {
         let mut state = self.lock();
-        if let Some(settled) = state.queue.find(pid, query) {
+        if let Some(settled) = state.queue.find(caller, query) {
             return settled;
         }
         let Some(Open { policy, digest, clerk }) = state.open.clone() else {
@@ -126,18 +126,21 @@ impl Office {
             misses.sort_by_key(|(_, failed)| failed.len());
             let nearest =
                 misses.iter().take(MISSES_NAMED).map(|(id, failed)| json!({ "id": id, "failed": failed }));
-            witness.event("grants_refused", json!({ "agent_pid": pid, "grants": Vec::from_iter(nearest) }));
+            witness.event(
+                "grants_refused",
+                json!({ "agent_pid": caller.pid, "grants": Vec::from_iter(nearest) }),
+            );
         }
         if patience.is_zero() {
             return Settled::Refused(Reason::ApprovalNeeded);
         }
         let mut state = self.lock();
-        let Some(waiting) = state.queue.add(pid, query, rules_of(query, &policy), *patience) else {
+        let Some(waiting) = state.queue.add(caller, query, rules_of(query, &policy), *patience) else {
             return Settled::Refused(Reason::ApprovalLimit);
         };
         witness.event(ASKED_EVENT, json!(waiting));
         drop(state);
-        witness.waits(&waiting);
+        witness.waits();
         Settled::Waiting(waiting.ask)
     }
 
@@ -152,17 +155,22 @@ impl Office {
         }
     }
 
+    /// For a caller that will not be back.
+    pub fn give_up(&self, ask: u64) {
+        self.lock().queue.give_up(ask);
+    }
+
     pub fn waiting(&self) -> Vec<Waiting> {
         self.lock().queue.waiting()
     }
 
-    /// The answer is in the stream before any call can use it.
-    pub fn answer(&self, reply: &Reply, by_uid: u32) -> Result<(), String> {
+    /// Returns the call that was answered. The answer is in the stream before any call can use it.
+    pub fn answer(&self, reply: &Reply, by_uid: u32) -> Result<Waiting, String> {
         let mut state = self.lock();
-        let answer = state.queue.answer(reply, by_uid)?;
+        let (answer, waiting) = state.queue.answer(reply, by_uid)?;
         self.setup.witness.event(ANSWERED_EVENT, json!(answer));
         self.answered.notify_all();
-        Ok(())
+        Ok(waiting)
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {

@@ -35,7 +35,22 @@ pub struct Waiting {
     pub until_ns: u64,
 }
 
+/// Tells a call that comes back from another that is like it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Caller {
+    pub pid: u32,
+    /// For a process that can have several such calls under way, which of them.
+    pub call: u64,
+}
+
+impl From<u32> for Caller {
+    fn from(thread: u32) -> Self {
+        Self { pid: thread, call: 0 }
+    }
+}
+
 struct Entry {
+    caller: Caller,
     waiting: Waiting,
     query: Query,
     deadline: Instant,
@@ -80,10 +95,9 @@ impl Standing {
 
 impl Queue {
     /// What has become of a call that this thread has brought before, or that a standing answer covers.
-    pub fn find(&mut self, pid: u32, query: &Query) -> Option<Settled> {
+    pub fn find(&mut self, caller: Caller, query: &Query) -> Option<Settled> {
         self.forget_the_departed();
-        let Some(at) =
-            self.entries.iter().position(|entry| entry.waiting.pid == pid && entry.query == *query)
+        let Some(at) = self.entries.iter().position(|entry| entry.caller == caller && entry.query == *query)
         else {
             return self.standing.iter_mut().rev().find_map(|standing| standing.spend_on(query));
         };
@@ -98,7 +112,7 @@ impl Queue {
     /// `None` if too many wait already.
     pub fn add(
         &mut self,
-        pid: u32,
+        caller: Caller,
         query: &Query,
         rules: Vec<String>,
         patience: Duration,
@@ -109,7 +123,7 @@ impl Queue {
         self.asked += 1;
         let waiting = Waiting {
             ask: self.asked,
-            pid,
+            pid: caller.pid,
             subagents: query.subagents.clone(),
             calls: query.calls.iter().map(Asked::shown).collect(),
             rules,
@@ -117,6 +131,7 @@ impl Queue {
         };
         let (query, seen) = (query.clone(), Instant::now());
         self.entries.push(Entry {
+            caller,
             waiting: waiting.clone(),
             query,
             deadline: seen + patience,
@@ -134,13 +149,17 @@ impl Queue {
         })
     }
 
+    pub fn give_up(&mut self, ask: u64) {
+        self.entries.retain(|entry| entry.waiting.ask != ask);
+    }
+
     pub fn waiting(&mut self) -> Vec<Waiting> {
         self.forget_the_departed();
         self.entries.iter().filter(|entry| entry.is_open()).map(|entry| entry.waiting.clone()).collect()
     }
 
     /// Answers the call, and then others that wait, as far as the answer goes.
-    pub fn answer(&mut self, reply: &Reply, by_uid: u32) -> Result<Answer, String> {
+    pub fn answer(&mut self, reply: &Reply, by_uid: u32) -> Result<(Answer, Waiting), String> {
         if !(1..=MAX_USES).contains(&reply.count)
             || reply.stands_for.is_zero()
             || reply.stands_for > MAX_STANDING
@@ -161,6 +180,7 @@ impl Queue {
             subagents: waiting.subagents.clone(),
             calls: waiting.calls.clone(),
         };
+        let shown = waiting.clone();
         let mut standing = Standing { answer: answer.clone(), query: query.clone(), spent: 0 };
         for index in [at].into_iter().chain(0..self.entries.len()) {
             let entry = &mut self.entries[index];
@@ -170,7 +190,7 @@ impl Queue {
         }
         self.standing.push(standing);
         self.standing.retain(|it| it.spent < it.answer.count && now_ns() <= it.answer.until_ns);
-        Ok(answer)
+        Ok((answer, shown))
     }
 
     /// Numbers are not used again, so no answer meant for an old call can meet a new one.

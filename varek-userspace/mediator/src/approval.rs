@@ -9,6 +9,7 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use varek_authority::{Office, Query, Settled};
+use varek_evidence::Reason;
 use varek_evidence::approval::{ABSENT, Asked, file_version};
 use varek_policy::{Question, Verdict};
 use varek_sys::mediate::files::Status;
@@ -30,6 +31,12 @@ impl<'a> Request<'a> {
     /// Whether an answer could allow this, which is refused without one.
     pub fn asks(&self, question: &Question) -> bool {
         self.policy.solver.approved().is_some() && self.policy.solver.decide(question).asks()
+    }
+
+    /// The condition on a name that would lead to a file by another way too, which nobody would be shown. On `EXDEV`
+    /// tools copy instead, and that is asked about.
+    pub fn unless_asked<'c>(&self, claim: Claim<'c>) -> Option<Claim<'c>> {
+        self.asks(&claim.question).then(|| claim.provided(claim.question, Reason::RightsGained, Errno::EXDEV))
     }
 
     /// [`Self::permit`] under a policy that has `ask` rules.
@@ -72,7 +79,7 @@ impl<'a> Request<'a> {
         };
         self.ensure_waiting()?;
         let query = Query { subject: self.actor.subject, subagents: self.actor.obo.to_vec(), calls };
-        match office.settle(self.call.tid, &query, || self.version_of(first)) {
+        match office.settle(self.call.tid.into(), &query, || self.version_of(first)) {
             Settled::Approved(approval) => Ok(permit.approved(approval, places)),
             Settled::Refused(reason) => Err(self.refuse_with(&refusal.because(reason))),
             Settled::Waiting(ask) => {
@@ -86,6 +93,10 @@ impl<'a> Request<'a> {
     pub fn await_answer(&self, office: &Office, ask: u64) -> Option<Reply> {
         let interruption = || {
             if self.run.pool.is_stopping() || self.ensure_waiting().is_err() {
+                // Where a signal can withdraw a call, its caller may be back.
+                if self.run.withdrawn.is_none() {
+                    office.give_up(ask);
+                }
                 return Some(Reply::Value(-(Errno::ESRCH as i64)));
             }
             // The handler runs, or the signal kills. The tracer then has the call made again, and it keeps its place.

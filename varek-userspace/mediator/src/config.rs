@@ -48,8 +48,8 @@ pub struct SubAgents {
     /// The rules of each confined one, in the order of their declarations.
     pub confined: Vec<(Arc<Solver>, Arc<Checker>)>,
     pub nursery: Arc<dyn Nursery>,
-    /// The `HOME` with which the run starts.
-    pub home: Vec<u8>,
+    /// The variables with which the run starts, each as `NAME=VALUE`.
+    pub environment: Vec<Vec<u8>>,
 }
 
 /// Makes the rest of the run ready for a sub-agent. It is called from the tracer, which has the warden's ids.

@@ -255,10 +255,11 @@ impl<'a> Request<'a> {
         }
         let claim = self.file_claim(action, target, &object.name, wanted.word())?;
         let claims = [claim.about(Content::Held(object.fd.as_fd()))];
-        let permit = self.permit(&claims, object)?;
-        if wanted.changes() && self.run.has_foreign_links(object) {
-            return Err(self.refuse(&claims[0], Reason::ForeignHardLink));
-        }
+        let is_shared = || wanted.changes() && self.run.has_foreign_links(object);
+        // Nobody is asked about what would fail anyway.
+        let is_vain = self.asks(&claims[0].question) && is_shared();
+        let permit = (!is_vain).then(|| self.permit(&claims, object)).transpose()?.filter(|_| !is_shared());
+        let permit = permit.ok_or_else(|| self.refuse(&claims[0], Reason::ForeignHardLink))?;
         // `touch /dev/null` is common, and harmless.
         if wanted == Use::Metadata && action != Action::Utime {
             self.spare_host_device(&claims[0], &object.status, object)?;

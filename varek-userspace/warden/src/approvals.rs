@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use serde::Serialize;
@@ -11,7 +12,6 @@ use varek_evidence::approval::Principals;
 use varek_evidence::{PublicKey, to_json};
 use varek_policy::Places;
 
-use crate::control::Answer;
 use crate::request::operator;
 use crate::scribe::Scribe;
 use crate::{Error, LiveRun, Order, Request};
@@ -26,8 +26,8 @@ const MAX_LISTING: usize = 400 << 10;
 pub struct Asking {
     /// How long one waits for a person.
     pub patience: Duration,
-    /// Hears of each as it begins to wait.
-    pub tell: Option<fn(&Pending)>,
+    /// Is called, on a thread of its own, when one begins to wait.
+    pub tell: Option<fn()>,
 }
 
 /// Names one waiting call on a host: `RUN.N`.
@@ -47,8 +47,8 @@ pub struct Pending {
 
 struct Minutes {
     scribe: Arc<Scribe>,
-    run: String,
-    tell: Option<fn(&Pending)>,
+    tell: Option<fn()>,
+    is_telling: Arc<AtomicBool>,
 }
 
 pub(crate) fn open_office(request: &Request, scribe: &Arc<Scribe>) -> Result<Arc<Office>, Error> {
@@ -63,7 +63,7 @@ pub(crate) fn open_office(request: &Request, scribe: &Arc<Scribe>) -> Result<Arc
         key: Box::new(move || PublicKey::of_host(key.as_ref()?)),
         principals: Principals::new(&run, operator().uid, principal.user(), principal.spiffe_id()),
         patience,
-        witness: Arc::new(Minutes { scribe: scribe.clone(), run, tell }),
+        witness: Arc::new(Minutes { scribe: scribe.clone(), tell, is_telling: Arc::default() }),
     });
     office.adopt(&rules.recorded).map_err(Error::during("start a thread"))?;
     Ok(Arc::new(office))
@@ -83,8 +83,15 @@ impl Witness for Minutes {
         self.scribe.write(|desk| desk.stream.event(name, fields));
     }
 
-    fn waits(&self, waiting: &Waiting) {
-        self.tell.inspect(|tell| tell(&Pending::new(&self.run, waiting.clone())));
+    /// The agent can fill the pipe that `tell` writes to.
+    fn waits(&self) {
+        let Some(tell) = self.tell.filter(|_| !self.is_telling.swap(true, SeqCst)) else { return };
+        let is_telling = self.is_telling.clone();
+        let life = move || {
+            tell();
+            is_telling.store(false, SeqCst);
+        };
+        let _ = std::thread::Builder::new().name("varek-tell".into()).spawn(life);
     }
 }
 
@@ -94,23 +101,30 @@ impl Pending {
         Self { id, run: run.into(), waiting }
     }
 
-    /// Of every live run that the caller can reach, the soonest to run out first. A run that has just ended, or
-    /// whose VAREK knows no `ask`, has none.
-    pub fn all(places: &Places) -> Vec<Self> {
-        let (runs, mut all) = (LiveRun::all(places), Vec::new());
-        for (run, lines) in runs.iter().zip(LiveRun::give_each(&runs, &Order::Pending)) {
-            let waiting = lines.into_iter().flatten().flat_map(|line| serde_json::from_str(&line));
-            all.extend(waiting.map(|waiting| Self::new(&run.id, waiting)));
+    fn among<'a>(run: &'a LiveRun, lines: &'a [String]) -> impl Iterator<Item = Self> + 'a {
+        lines.iter().flat_map(|line| serde_json::from_str(line)).map(|waiting| Self::new(&run.id, waiting))
+    }
+
+    /// Of every live run that the caller can reach, the soonest to run out first; and the runs that did not say.
+    pub fn all(places: &Places) -> (Vec<Self>, Vec<String>) {
+        let (runs, mut all, mut silent) = (LiveRun::all(places), Vec::new(), Vec::new());
+        for (run, answer) in runs.iter().zip(LiveRun::give_each(&runs, &Order::Pending)) {
+            match answer {
+                Ok(lines) => all.extend(Self::among(run, &lines)),
+                Err(_) => silent.extend(run.is_there().then(|| run.id.clone())),
+            }
         }
         all.sort_by_key(|pending| pending.waiting.until_ns);
-        all
+        (all, silent)
     }
 }
 
 impl AskId {
-    /// Returns once the answer is in the run's stream.
-    pub fn answer(&self, places: &Places, reply: Reply) -> Answer {
-        LiveRun::find(places, &self.run).map_err(|error| error.to_string())?.give(&Order::Answer(reply))
+    /// Returns the call, once its answer is in the run's stream.
+    pub fn answer(&self, places: &Places, reply: Reply) -> Result<Pending, String> {
+        let run = LiveRun::find(places, &self.run).map_err(|error| error.to_string())?;
+        let lines = run.give(&Order::Answer(reply))?;
+        Pending::among(&run, &lines).next().ok_or("its warden's reply is malformed".into())
     }
 }
 

@@ -24,6 +24,8 @@ const AT_ONCE: usize = 32;
 const REQUEST_PATIENCE: Duration = Duration::from_secs(5);
 /// Covers compiling and checking a large policy on a busy host.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(300);
+/// One stopped warden must not hide the others' waiting calls.
+const LISTING_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -157,6 +159,10 @@ impl LiveRun {
         if channel.peer()?.uid() == self.owner { Ok(channel) } else { Err(ErrorKind::NotFound.into()) }
     }
 
+    pub(crate) fn is_there(&self) -> bool {
+        self.socket.exists()
+    }
+
     /// Gives many runs an order at once, so that none waits for another user's.
     pub fn give_each(runs: &[Self], order: &Order) -> Vec<Answer> {
         std::thread::scope(|scope| {
@@ -176,6 +182,9 @@ impl LiveRun {
     pub(crate) fn give(&self, order: &Order) -> Answer {
         let exchange = || {
             let mut channel = self.connect()?;
+            if matches!(order, Order::Pending) {
+                channel.extend(LISTING_PATIENCE);
+            }
             channel.send(&(VERSION, order), &[])?;
             channel.receive::<Answer>()
         };

@@ -26,7 +26,9 @@ impl Steering<'_> {
             Order::Revoke { kill } => self.revoke(kill, uid),
             Order::Reload { policy } => self.reload(policy),
             Order::Pending => Ok(crate::approvals::listing(&self.live.office)),
-            Order::Answer(reply) => self.live.office.answer(&reply, uid).map(|()| Vec::new()),
+            Order::Answer(reply) => {
+                self.live.office.answer(&reply, uid).map(|call| vec![varek_evidence::to_json(&call)])
+            }
         }
     }
 

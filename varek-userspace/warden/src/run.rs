@@ -171,7 +171,7 @@ fn assemble(
     spec.backstop = (backend == Backend::Notify).then(|| once_approved(subjects::backstop(&request.policy)));
     (spec.tmp_size, spec.open_files) = (limits.tmp, limits.files);
     let mut start = describe(&spec, backend, &rules);
-    let home = spec.env.iter().rfind(|(name, _)| name == "HOME").map(|(_, home)| home.as_bytes().to_vec());
+    let environment = subjects::environment(&spec.env);
     let mut paused = varek_sandbox::start(spec)?;
     if backend == Backend::Bpf && paused.inherited().len() > varek_common::run::MAX_INHERITED {
         return Err(Error::TooManyInherited(paused.inherited().len()));
@@ -194,8 +194,7 @@ fn assemble(
     let mediator = Mediator::start(varek_mediator::Config {
         killable_wait: true,
         inherited: held.into_iter().map(|held| held.copy).collect(),
-        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }
-            .for_mediator(home.unwrap_or_default()),
+        subagents: Nursery { scribe: live.scribe.clone(), nest, ticket }.for_mediator(environment),
         ..mediation(request, &live, seat, paused.take_listener())?
     })?;
     Ok((paused, live, mediator))

@@ -40,7 +40,7 @@ pub struct Give {
     /// Give this many calls in all the same answer [default with --for: 100]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=MAX_USES))]
     count: Option<u64>,
-    /// Cover whatever the same rule stops, and not only repeats of this call
+    /// Cover whatever the same rule stops with the same effect, and not only repeats of this call
     #[arg(long)]
     whole_rule: bool,
 }
@@ -51,7 +51,10 @@ impl List {
         if self.watch {
             return watch(&places);
         }
-        let all = Pending::all(&places);
+        let (all, silent) = Pending::all(&places);
+        silent.iter().for_each(|run| {
+            say(format_args!("run {run} did not say; it may be stopped, or of an older VAREK"))
+        });
         match (self.json, &all[..]) {
             (true, _) => print(&(to_json(&all) + "\n"))?,
             (false, []) => say("no call is waiting"),
@@ -74,11 +77,11 @@ impl Give {
         let stands_for = time.unwrap_or(USUAL_TIME);
         let done = if approves { "approved" } else { "denied" };
         match id.answer(places, Reply { ask: id.ask, approves, count, stands_for, whole_rule: *whole_rule }) {
-            Ok(_) if count == 1 => print(&format!("{id} {done}\n"))?,
-            Ok(_) => print(&format!(
-                "{id} {done}, for {count} calls or {}\n",
-                humantime::format_duration(stands_for)
-            ))?,
+            Ok(call) => {
+                let bounds = format!(", for {count} calls or {}", humantime::format_duration(stands_for));
+                let bounds = if count == 1 { "" } else { &bounds };
+                print(&format!("{id} {done}{bounds}: {}\n", calls(&call).join(" and ")))?;
+            }
             Err(why) => {
                 say(format_args!("{id} was not {done}: {}", printable(why.as_bytes())));
                 return Ok(false);
@@ -93,7 +96,7 @@ fn watch(places: &Places) -> anyhow::Result<ExitCode> {
     say("watching for calls that wait; Ctrl-C ends this");
     let mut put = HashSet::new();
     loop {
-        let Some(pending) = Pending::all(places).into_iter().find(|pending| put.insert(pending.id.clone()))
+        let Some(pending) = Pending::all(places).0.into_iter().find(|pending| put.insert(pending.id.clone()))
         else {
             std::thread::sleep(WATCH_INTERVAL);
             continue;
@@ -126,9 +129,12 @@ fn describe(pending: &Pending) -> String {
     lines.join("\n")
 }
 
-pub fn calls(pending: &Pending) -> Vec<String> {
+fn calls(pending: &Pending) -> Vec<String> {
     let call = |Shown { action, effect, object, .. }: &Shown| {
-        let how = action.strip_prefix("file.").filter(|how| *how != "open").map(|how| format!("({how}) "));
+        let how = action
+            .strip_prefix("file.")
+            .filter(|how| !["open", "symlink"].contains(how))
+            .map(|how| format!("({how}) "));
         printable(format!("{} {}{object}", effect.name(), how.unwrap_or_default()).as_bytes())
     };
     pending.waiting.calls.iter().map(call).collect()

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -13,7 +13,7 @@ use varek_authority::{Listed, MAX_USES, Store};
 use varek_evidence::approval::{
     ABSENT, Effect, GRANT_FORMAT, Principals, Terms, file_version, policy_digest,
 };
-use varek_evidence::{SigningKey, display_safe, now_ns, to_json, utc};
+use varek_evidence::{SigningKey, display_path, display_safe, now_ns, to_json, utc};
 use varek_policy::{Access, Places, Probe, assemble};
 use varek_solver::Solver;
 
@@ -108,6 +108,7 @@ impl Args {
             None => {
                 let key = SigningKey::load_or_create(self.sign_key.as_ref().unwrap_or(&places.key))?;
                 let grant = store.issue(self.terms()?, &key)?;
+                say(line(&Listed { grant: grant.clone(), spent: 0, revoked: false }).trim_end());
                 print(&(if self.json { to_json(&grant) } else { grant.terms.id } + "\n"))?;
             }
         }
@@ -120,7 +121,7 @@ impl Args {
         let request = self.selection.clone().usual_request()?;
         let policy = assemble(&request)?;
         let named = Access::NAMED.iter().find(|(name, _)| *name == effect.name());
-        let probe =
+        let (probe, links) =
             probe(named.map_or(Access::Write, |&(_, access)| access), target, &self.arguments, &request)?;
         let text =
             |bytes: &[u8]| String::from_utf8(bytes.into()).ok().context("a grant can name only UTF-8 text");
@@ -135,7 +136,8 @@ impl Args {
             Probe::Exec { path, argv } => {
                 resource = text(path)?;
                 let given = argv[1..].iter().map(|argument| text(argument)).collect::<Result<Vec<_>, _>>()?;
-                arguments = Some(given).filter(|given| !given.is_empty());
+                let name = text(Path::new(target).file_name().unwrap_or_default().as_encoded_bytes())?;
+                arguments = (!given.is_empty()).then(|| [vec![name], given].concat());
             }
             _ => {}
         }
@@ -148,6 +150,10 @@ impl Args {
             "{} has no `ask` rule; give the run's --policy and --rule",
             policy.path
         );
+        if let Some(link) = links.iter().find(|link| solver.may_write(link.as_os_str().as_encoded_bytes())) {
+            let (link, real) = (display_path(link), display_safe(&resource));
+            bail!("an agent could have made the link {link}; name {real} if you mean it");
+        }
         if let Some(name) = &self.subagent {
             ensure!(
                 policy.settings.subagents.iter().any(|it| it.name == *name),
@@ -224,7 +230,7 @@ fn line(Listed { grant, spent, revoked }: &Listed) -> String {
         _ => format!("until {}", time(terms.expires)),
     };
     let holder = terms.subagent.iter().fold(terms.principal.clone(), |of, name| format!("{name} of {of}"));
-    let call = [&terms.resource].into_iter().chain(terms.arguments.iter().flatten());
+    let call = [&terms.resource].into_iter().chain(terms.arguments.iter().flatten().skip(1));
     let call = call.fold(terms.effect.name().to_owned(), |line, word| line + " " + word);
     display_safe(format!("{}  {spent}/{} used, {state}  {holder}  {call}", terms.id, terms.uses)) + "\n"
 }

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use varek_authority::MAX_STANDING;
-use varek_warden::{Asking, Pending};
+use varek_warden::Asking;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -42,12 +42,9 @@ pub struct Flags {
 
 impl Flags {
     pub fn asking(&self, quiet: bool) -> Asking {
-        let tell: fn(&Pending) = |pending| {
-            let (id, calls) = (&pending.id, answers::calls(pending).join(", "));
-            crate::say(format_args!(
-                "waiting to {calls}; answer elsewhere with `varek approve {id}` or `deny`"
-            ));
-        };
+        // It names no call, since the agent could redraw what is shown on its own terminal.
+        let tell: fn() =
+            || crate::say("a call is waiting for an answer; see `varek pending` in another terminal");
         Asking { patience: self.ask_timeout, tell: (!quiet).then_some(tell) }
     }
 }

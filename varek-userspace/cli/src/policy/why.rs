@@ -2,13 +2,13 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{anyhow, bail};
 use clap::builder::PossibleValuesParser;
 use serde_json::json;
-use varek_policy::{Access, Lookups, Probe, Request, Verdict, assemble, resolve};
+use varek_policy::{Access, Lookups, Probe, Request, Verdict, assemble, way_to};
 use varek_solver::Solver;
 
 use super::{Adviser, Selection, answer, cite, rule_at, rule_json};
@@ -93,7 +93,7 @@ impl Args {
     fn probe(&self, request: &Request) -> anyhow::Result<Probe> {
         let named = Access::NAMED.iter().find(|(name, _)| self.access.eq_ignore_ascii_case(name));
         let &(_, access) = named.ok_or_else(|| anyhow!("unknown kind of access"))?;
-        let mut probe = probe(access, &self.target, &self.arguments, request)?;
+        let (mut probe, _) = probe(access, &self.target, &self.arguments, request)?;
         match (&mut probe, self.flags) {
             (Probe::Open { flags, .. }, Some(given)) => *flags = given,
             (_, Some(_)) => bail!("--flags applies only to `read` and `write`"),
@@ -103,13 +103,15 @@ impl Args {
     }
 }
 
-/// The call that a command line names, with its path resolved as a run from this folder would.
+/// The call that a command line names, with its path resolved as a run from this folder would; and the links that
+/// led there.
 pub fn probe(
     access: Access,
     target: &OsStr,
     arguments: &[OsString],
     request: &Request,
-) -> anyhow::Result<Probe> {
+) -> anyhow::Result<(Probe, Vec<PathBuf>)> {
+    let mut way = Vec::new();
     let arguments: Vec<_> = arguments.iter().map(|argument| argument.as_bytes().to_vec()).collect();
     let mut probe = Probe::new(access, target.as_bytes(), &arguments).map_err(|reason| anyhow!(reason))?;
     if let Some(path) = probe.path_mut() {
@@ -122,7 +124,8 @@ pub fn probe(
             }
             Err(_) => request.workspace.join(name),
         };
-        *path = resolve(&absolute).into_os_string().into_vec();
+        way = way_to(&absolute);
+        *path = way.pop().unwrap_or(absolute).into_os_string().into_vec();
     }
-    Ok(probe)
+    Ok((probe, way))
 }

@@ -17,6 +17,8 @@ pub enum Effect {
     Write,
     /// An open that writes, and through which a file could be read that the rules do not let be read.
     ReadWrite,
+    /// Making a symbolic link, through which later writes would go elsewhere unasked.
+    Symlink,
     Exec,
     Connect,
     Listen,
@@ -25,9 +27,9 @@ pub enum Effect {
 }
 
 impl Effect {
-    pub const ALL: [Self; 8] = {
+    pub const ALL: [Self; 9] = {
         use Effect::*;
-        [Read, Write, ReadWrite, Exec, Connect, Listen, Request, Mcp]
+        [Read, Write, ReadWrite, Symlink, Exec, Connect, Listen, Request, Mcp]
     };
 
     pub const fn name(self) -> &'static str {
@@ -35,6 +37,7 @@ impl Effect {
             Self::Read => "read",
             Self::Write => "write",
             Self::ReadWrite => "readwrite",
+            Self::Symlink => "symlink",
             Self::Exec => "exec",
             Self::Connect => "connect",
             Self::Listen => "listen",
@@ -43,7 +46,7 @@ impl Effect {
         }
     }
 
-    /// Never [`Self::ReadWrite`], which depends on the rules.
+    /// In the words of `varek why`, to which the two other kinds of write are plain ones.
     pub const fn of(action: Action, word: u32) -> Self {
         match action {
             Action::Exec | Action::Map => Self::Exec,
@@ -70,7 +73,7 @@ pub struct Asked {
     /// For an address, the names that hold it.
     pub names: Vec<String>,
     pub flags: u32,
-    /// A launch's arguments after the zeroth.
+    /// A launch's, the zeroth included.
     pub arguments: Vec<Vec<u8>>,
     /// The `ask` rule of each layer that has one for it.
     pub rules: Vec<RuleId>,
@@ -107,14 +110,18 @@ impl Asked {
         match *question {
             Question::Open { flags, .. } => word = flags,
             Question::Dial { names: holders, .. } => names = holders,
-            Question::Exec { argv, .. } => arguments = argv.get(1..).unwrap_or_default(),
+            Question::Exec { argv, .. } => arguments = argv,
             _ => {}
         }
         let also_reveals = action == Action::Open
             && word & flags::WRITING != 0
             && word & flags::ACCESS_MODE != flags::WRONLY
             && checker.verdict(&Question::Open { path: resolved, flags: 0 }) != Verdict::Satisfied;
-        let effect = if also_reveals { Effect::ReadWrite } else { Effect::of(action, word) };
+        let effect = match action {
+            Action::Symlink => Effect::Symlink,
+            _ if also_reveals => Effect::ReadWrite,
+            _ => Effect::of(action, word),
+        };
         let (resolved, names, arguments) = (resolved.into(), names.into(), arguments.into());
         Some(Self { action, effect, resolved, names, flags: word, arguments, rules })
     }

@@ -36,7 +36,7 @@ pub struct Terms {
     pub effect: Effect,
     /// The resolved object. A path that ends in `/` covers what lies beneath it.
     pub resource: String,
-    /// A launch's exact arguments.
+    /// The name by which a program is launched, without its folder, and then its exact arguments.
     pub arguments: Option<Vec<String>>,
     /// The SHA-256 of the file, or [`ABSENT`].
     pub version: Option<String>,
@@ -119,7 +119,12 @@ impl Terms {
     fn names(&self, call: &Asked) -> bool {
         let resource = self.resource.as_bytes();
         let is_folder = resource.starts_with(b"/") && resource.ends_with(b"/");
-        let same_arguments = |wanted: &Vec<String>| wanted.iter().map(String::as_bytes).eq(&call.arguments);
+        let same_arguments = |wanted: &Vec<String>| {
+            // A program such as git or busybox does something else under another name.
+            let name = call.arguments.first().and_then(|zeroth| zeroth.rsplit(|&byte| byte == b'/').next());
+            let rest = call.arguments.iter().skip(1).map(Vec::as_slice);
+            wanted.iter().map(String::as_bytes).eq(name.into_iter().chain(rest))
+        };
         call.spellings()
             .any(|object| if is_folder { object.starts_with(resource) } else { object == resource })
             && self.arguments.as_ref().is_none_or(same_arguments)
@@ -156,8 +161,15 @@ impl Grant {
         }
     }
 
+    /// The signature, which is slow to verify, is looked at only if little else is amiss.
     pub fn failed_checks(&self, facts: &Facts) -> Vec<Check> {
-        Check::ALL.into_iter().filter(|&check| !self.passes(check, facts)).collect()
+        let fails = |check: &Check| !self.passes(*check, facts);
+        let [signature, others @ ..] = Check::ALL;
+        let mut failed = Vec::from_iter(others.into_iter().filter(fails));
+        if failed.iter().all(|check| *check == Check::Version) {
+            failed.extend(Some(signature).filter(fails));
+        }
+        failed
     }
 }
 

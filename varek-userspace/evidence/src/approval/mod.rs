@@ -53,7 +53,7 @@ pub struct Answer {
     /// How many calls it answers, the waiting one included, and until when.
     pub count: u64,
     pub until_ns: u64,
-    /// It covers whatever the same rules stop, and not only repeats of the call.
+    /// It covers whatever the same rules stop with the same effect, and not only repeats of the call.
     pub whole_rule: bool,
     /// The sub-agents between the agent and the caller. No other caller is covered.
     pub subagents: Vec<String>,
@@ -63,7 +63,10 @@ pub struct Answer {
 impl Answer {
     /// Whether it speaks of this part of a call, arguments aside.
     pub fn covers(&self, subagents: &[impl AsRef<str>], call: &Shown) -> bool {
-        let same = |known: &Shown| if self.whole_rule { known.rules == call.rules } else { known == call };
+        let same = |known: &Shown| match self.whole_rule {
+            true => known.rules == call.rules && known.effect.includes(call.effect),
+            false => known == call,
+        };
         self.subagents.iter().eq(subagents.iter().map(AsRef::as_ref)) && self.calls.iter().any(same)
     }
 }

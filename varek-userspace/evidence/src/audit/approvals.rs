@@ -8,6 +8,9 @@ use varek_common::Action;
 use crate::approval::{ANSWERED_EVENT, Answer, Approval, Asked, By, Check, Facts, Principals, policy_digest};
 use crate::{DecisionRecord, Event, Policy, PublicKey, to_json};
 
+/// A program, and the scripts that lead to it.
+const MOST_PARTS: usize = 6;
+
 #[derive(Default)]
 pub struct Approvals {
     key: Option<PublicKey>,
@@ -103,7 +106,11 @@ impl Approvals {
         let follows = |last: &Asked| {
             matches!((last.action, asked.action), (RenameFrom, RenameTo) | (LinkFrom, LinkTo) | (Exec, Exec))
         };
-        if *caller != pid || parts.contains(&asked) || !parts.last().is_none_or(follows) {
+        if *caller != pid
+            || parts.len() >= MOST_PARTS
+            || parts.contains(&asked)
+            || !parts.last().is_none_or(follows)
+        {
             return Err("that use of its approval was spent already".into());
         }
         parts.push(asked);

@@ -113,7 +113,9 @@ impl Request<'_> {
         let sibling = entry.ordinary_sibling();
         let as_symlink = file.status.is(libc::S_IFLNK).then(|| to.fit_for_symlink(&sibling));
         let gaining_nothing = from.map(|from| to.gaining_nothing_on(from.resolved));
-        let claims: Vec<_> = [from, Some(to), as_symlink, gaining_nothing].into_iter().flatten().collect();
+        let unasked = from.and_then(|_| self.unless_asked(to));
+        let claims =
+            Vec::from_iter([from, Some(to), as_symlink, gaining_nothing, unasked].into_iter().flatten());
         let is_own = !self.run.has_foreign_links(&file);
         self.ensure_waiting()?;
         let permit = self.permit(&claims, (&file, entry.at()))?;

@@ -47,6 +47,8 @@ impl Request<'_> {
             if object.is(libc::S_IFDIR) {
                 let question = Question::SameBeneath { one: source.resolved, other: destination.resolved };
                 claims.push(destination.provided(question, Reason::FolderRulesDiffer, Errno::EXDEV));
+            } else if object.is(libc::S_IFLNK) || object.links > 1 {
+                claims.extend(self.unless_asked(*destination));
             }
             claims.push(destination.gaining_nothing_on(source.resolved));
         }

@@ -17,6 +17,7 @@ impl Document {
             subagents: declared.subagents.iter().map(|(subagent, _)| subagent.clone()).collect(),
             require_plan: declared.require_plan,
             require_user: declared.require_user,
+            revoke_at_expiry: false,
             trust: Vec::from_iter((declared.trust != Trust::default()).then(|| declared.trust.clone())),
             mcp_resources: declared.mcp_resources.clone(),
         }
@@ -51,6 +52,7 @@ pub fn bound(run: &mut Settings, mut ceiling: Settings) -> Vec<String> {
     }
     run.require_plan |= ceiling.require_plan;
     run.require_user |= ceiling.require_user;
+    run.revoke_at_expiry |= ceiling.require_user;
     run.trust.extend(ceiling.trust.into_iter().map(|trust| Trust { is_ceiling: true, ..trust }));
     run.mcp_resources.append(&mut ceiling.mcp_resources);
     match (&mut run.proxy, ceiling.proxy) {

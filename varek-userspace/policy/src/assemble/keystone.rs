@@ -78,6 +78,8 @@ pub fn lines(
         for name in crate::way_to(&domain.bundle) {
             keystone.lines.add("deny path exact", &name, "", BUNDLE);
         }
+        // The rules beneath the folders above it now differ from any others', so they cannot be moved.
+        keystone.lines.add("deny path", &crate::resolve(&domain.bundle), "/", BUNDLE);
     }
     for server in settings.subagents.iter().filter_map(|subagent| subagent.server.as_ref()) {
         let walk = keystone.resolver.walk(as_bytes(&server.path));

@@ -262,8 +262,13 @@ fn read_policy(request: &Request, loader: &mut Loader) -> Result<(Document, Stri
     let mut add_profile = |loader: &mut Loader, profile: Source| {
         let start = document.rules.len();
         loader.read(&profile, Import::Profile, &mut document)?;
+        if let Some(rule) = document.rules[start..].iter().find(|rule| rule.options.ask) {
+            // In front of the policy it would put the policy's denies to a person.
+            let why = "a profile's `ask` would stand behind the policy's allows; put it in the policy or a `--rule`";
+            return Err(rule.origin.error(why));
+        }
         // Behind the policy's allows, the denies with which a profile opens would never be reached.
-        let denies = document.rules[start..].iter().take_while(|rule| !rule.may_allow()).count();
+        let denies = document.rules[start..].iter().take_while(|rule| rule.verb == Verb::Deny).count();
         document.rules[front..start + denies].rotate_right(denies);
         front += denies;
         Ok(())

@@ -11,13 +11,15 @@ pub struct Unmet<'a> {
     pub ruling: Ruling,
 }
 
-/// The expectations that do not hold, in order. `expect deny` is met by UNKNOWN too, since the call is refused.
+/// The expectations that do not hold, in order. `expect deny` is met by UNKNOWN too, since the call is refused,
+/// unless an approval could let it through.
 pub fn check_expectations<'a>(solver: &Solver, expectations: &'a [Expectation]) -> Vec<Unmet<'a>> {
     expectations
         .iter()
         .map(|expectation| Unmet { expectation, ruling: solver.probe(&expectation.probe) })
-        .filter(|tried| {
-            (tried.ruling.verdict == Verdict::Satisfied) != (tried.expectation.verb == Verb::Allow)
+        .filter(|tried| match tried.expectation.verb {
+            Verb::Allow => tried.ruling.verdict != Verdict::Satisfied,
+            Verb::Deny => tried.ruling.verdict == Verdict::Satisfied || tried.ruling.asks(),
         })
         .collect()
 }
