@@ -1,7 +1,7 @@
 //! Reading one object from the API server, from any thread.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
@@ -10,9 +10,6 @@ use tokio::runtime::{Builder, Handle};
 
 use crate::Error;
 use crate::annotations::is_name;
-
-/// Without these a connection to a server that has vanished would serve, and fail, every later request.
-const SOCKET_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub struct Kind {
@@ -47,7 +44,7 @@ impl Api {
     pub fn new(kubeconfig: Option<&Path>) -> Result<Self, Error> {
         let runtime = Builder::new_current_thread().enable_io().enable_time().build().map_err(unusable)?;
         let client = runtime.block_on(async {
-            let mut config = match kubeconfig {
+            let config = match kubeconfig {
                 Some(file) => {
                     let file = Kubeconfig::read_from(file).map_err(unusable)?;
                     Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
@@ -56,7 +53,6 @@ impl Api {
                 }
                 None => Config::incluster().map_err(unusable)?,
             };
-            (config.connect_timeout, config.read_timeout) = (Some(SOCKET_PATIENCE), Some(SOCKET_PATIENCE));
             Client::try_from(config).map_err(unusable)
         })?;
         let handle = runtime.handle().clone();

@@ -40,13 +40,17 @@ pub struct Subject {
 }
 
 impl Subject {
-    /// From the annotations of a container's OCI configuration; `None` outside Kubernetes. A missing field is left
-    /// empty, and then matches nothing.
+    /// From the annotations of a container's OCI configuration. A missing field is left empty, and matches nothing.
+    ///
+    /// `None` outside Kubernetes, and if the keys disagree: a pod can give itself those of the other runtime.
     pub fn of(annotations: &BTreeMap<String, String>) -> Option<Self> {
-        let keys = RUNTIME_KEYS.iter().find(|keys| annotations.contains_key(keys[0]))?;
-        let [namespace, pod, uid, container] =
-            keys.map(|key| annotations.get(key).cloned().unwrap_or_default());
-        Some(Self { namespace, pod, uid, container })
+        let present = RUNTIME_KEYS.iter().filter(|keys| annotations.contains_key(keys[0]));
+        let mut claims =
+            present.map(|keys| keys.map(|key| annotations.get(key).cloned().unwrap_or_default()));
+        let first = claims.next()?;
+        let is_agreed = claims.all(|other| other == first);
+        let [namespace, pod, uid, container] = first;
+        is_agreed.then_some(Self { namespace, pod, uid, container })
     }
 
     /// The node's log line, from the policy's name or the refusal.
@@ -159,5 +163,26 @@ impl Cluster {
         let token = data.remove("token").and_then(|token| String::from_utf8(token.0).ok());
         token
             .ok_or_else(|| Error::Refused(format!("the Secret {name} must hold a JWT under the key `token`")))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pod_cannot_pass_for_another_with_the_other_runtimes_keys() {
+        let of = |namespaces: &[(usize, &str)]| {
+            let pairs = namespaces.iter().flat_map(|&(runtime, namespace)| {
+                RUNTIME_KEYS[runtime].into_iter().zip([namespace, "p", "u", "c"])
+            });
+            Subject::of(&pairs.map(|(key, value)| (key.into(), value.into())).collect())
+                .map(|it| it.namespace)
+        };
+        for honest in [&[(0, "own")][..], &[(1, "own")], &[(0, "own"), (1, "own")]] {
+            assert_eq!(of(honest).as_deref(), Some("own"));
+        }
+        assert_eq!(of(&[(0, "other"), (1, "own")]), None);
+        assert_eq!(of(&[]), None);
     }
 }
