@@ -7,16 +7,19 @@ use varek_tests::{Backend, count, patience};
 use super::{Desk, any_desk, as_each_user, assert_same, is_brief, is_left_to_host, run_id};
 
 const ORIGINAL: &str = "mkdir src gone ../outside/src; echo 1 >src/edited; echo 2 >gone/a; echo 3 >other
+                        echo 3 >src/replaced; echo 3 >../outside/src/replaced
                         echo 4 >../outside/src/edited";
-const SCRIPT: &str = "echo more >>src/edited; echo new >src/new; rm -r gone";
+const SCRIPT: &str = "echo more >>src/edited; sed -i s/3/three/ src/replaced; echo new >src/new; rm -r gone";
 /// Each with a name at which it conflicts.
-const MEDDLING: [(&str, &str); 9] = [
+const MEDDLING: [(&str, &str); 11] = [
     ("echo mine >>src/edited", "src/edited"),
     ("touch -r src/edited ../time; echo 9 >src/edited; touch -r ../time src/edited", "src/edited"),
     ("chmod 600 src/edited", "src/edited"),
     ("rm src/edited", "src/edited"),
     ("echo mine >src/new", "src/new"),
     ("echo mine >gone/.env", "gone/.env"),
+    ("rm src/replaced", "src/replaced"),
+    ("mv src ../was-src; mv ../outside/src src; touch src/n", "src/edited"),
     ("rm -r src", "src"),
     ("rm -r src; ln -s ../outside/src src", "src"),
     ("mv src ../was-src; mv ../outside/src src", "src/edited"),
@@ -183,6 +186,7 @@ fn discarding_takes_one_run_or_the_old_ones() {
     let [old, older, latest] = [1, 2, 3].map(|_| run_id(&desk.disposable().shell("touch made").exited(0)));
     desk.direct().shell("true").exited(0);
     desk.disposable().output(&["/nowhere"]).exited(127);
+    desk.output(&["sh", "-c", "cd ..; $VAREK discard"]).exited(2).said("has worked in this folder");
     desk.varek(&["discard"]).exited(0).said(&latest[..8]);
     desk.varek(&["discard"]).exited(2).said("already been discarded");
     desk.varek(&["discard", "xyz"]).exited(2).said("no disposable run has that id");
@@ -193,4 +197,18 @@ fn discarding_takes_one_run_or_the_old_ones() {
     desk.varek(&["discard", "--older-than", "1ms"]).exited(0).said(&old[..8]).said(&older[..8]);
     assert_eq!(desk.varek(&["diff", "--list", "--json"]).stdout, "[]\n");
     assert!(desk.site.state_files("made").is_empty() && !desk.site.has("made"));
+}
+
+#[test]
+fn work_beside_a_live_runs_renames_is_no_conflict_and_is_kept() {
+    let Some(desk) = any_desk() else { return };
+    desk.shell("mkdir folder; echo 1 >a; echo 2 >single");
+    let mut agent = desk.disposable().agent();
+    agent.expect("rename a b\nwrite b edited\nlink single double\nwrite folder/made 3");
+    desk.shell("echo mine >unrelated");
+    agent.finish();
+    let group = if varek_tests::is_root() { "5\n".into() } else { desk.shell("id -g") };
+    desk.shell(&format!("chgrp {} folder", group.trim_end()));
+    desk.varek(&["apply"]).exited(0);
+    assert_eq!(desk.shell("cat b double unrelated; stat -c %g folder"), format!("edited2\nmine\n{group}"));
 }

@@ -76,8 +76,12 @@ fn a_workspace_on_another_file_system_than_the_store_is_applied_too() {
             let before = desk.site.tree(".", false);
             desk.disposable().shell(MANY).exited(0);
             kill_midway(desk);
+            let stage = desk.shell("cat .varek-apply-*/.gitignore >&2; echo .varek-apply-*");
+            let peek = format!("cat single; cat {}/.gitignore", stage.trim_end());
+            desk.direct().shell(&peek).exited(1).said("1\n").said("Permission denied");
             desk.varek(&["apply", "--undo"]).exited(0);
             assert_same(&desk.site.tree(".", false), &before);
+            assert_eq!(desk.shell("ls $STATE/disposable-stages"), "");
         }
     });
 }

@@ -87,3 +87,31 @@ fn the_agents_names_and_contents_stay_text_on_a_terminal() {
     assert!(desk.varek(&["diff", "--patch"]).stdout.contains("+in\x1b[2J\rside\n"));
     assert_eq!(desk.changes()[1]["path_hex"], "6e611b5d303b78076d650aff");
 }
+
+#[test]
+fn a_patch_shows_no_file_that_the_run_could_not_read() {
+    let Some(desk) = any_desk() else { return };
+    desk.shell("mkdir old; echo hunter2 >old/.env; echo plain >old/plain");
+    desk.disposable().shell("mv old new; echo more >>new/plain").exited(0);
+    for side in ["old", "new"] {
+        let part = desk.varek(&["diff", "-p", "--", side]).exited(1).said("refuses to read it").said("plain");
+        assert!(!part.stdout.contains("hunter2"));
+    }
+    assert!(!desk.varek(&["diff", "-p"]).exited(0).said("rename to new/.env").stdout.contains("hunter2"));
+    assert_eq!(desk.shell("$VAREK diff -p | git apply; ls; cat new/.env"), "new\nhunter2\n");
+}
+
+#[test]
+fn odd_names_are_never_folded_away_and_do_not_spoil_the_patch() {
+    let Some(desk) = any_desk() else { return };
+    let script = r"mkdir many; cd many; touch $(seq 120) '.git ' .GIT. .git:x 'a\.git'; ln -s 1 .gitmodules
+                   ln -s /etc/shadow out; ln -s ../../up up; ln -s ../many/1 near
+                   mkdir -p .git/objects/info .git/objects/ab; touch .git/config .git/objects/info/alternates .git/objects/ab/cd";
+    desk.disposable().shell(script).exited(0);
+    let text = desk.varek(&["diff"]).exited(0).stdout;
+    for name in ["many/out ", "many/up ", "many/.git/config", "info/alternates", "many/ (136 names)"] {
+        assert!(text.contains(name), "{name} in {text}");
+    }
+    assert!(!text.contains("near") && !text.contains("ab/cd"), "{text}");
+    assert_eq!(desk.shell("$VAREK diff -p | git apply; ls -A many | wc -l"), "123\n");
+}

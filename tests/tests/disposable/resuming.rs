@@ -36,7 +36,7 @@ fn a_changed_policy_or_place_is_refused() {
     let policy = format!("include $SITE/policies/included\n{WORKSPACE_RULES}{SYSTEM_RULES}");
     desk.site.write("$SITE/policies/included", "deny path suffix /secret\n");
     desk.site.write("$SITE/policies/ceiling", "allow path /\nallow exec prefix /\n");
-    desk.disposable().policy(&policy).shell("touch made").exited(0);
+    let first = run_id(&desk.disposable().policy(&policy).shell("touch made").exited(0));
     let resumed = || desk.resumed().policy(&policy);
     let refused = |run: varek_tests::Launch, why| {
         run.shell("touch forbidden").exited(125).said("its policy has changed").said(why);
@@ -51,7 +51,7 @@ fn a_changed_policy_or_place_is_refused() {
     refused(resumed(), "gone: `deny path suffix /secret`");
     desk.site.write("$SITE/policies/included", "deny path suffix /secret\n");
 
-    let mut elsewhere = resumed().command(&["true"]);
+    let mut elsewhere = desk.direct().policy(&policy).options(&["--resume", &first]).command(&["true"]);
     elsewhere.current_dir(desk.site.path("../outside"));
     Finished::of(&desk.site, elsewhere, None).exited(125).said("start from there");
     resumed().shell("test -e made -a ! -e forbidden").exited(0);

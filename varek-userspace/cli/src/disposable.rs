@@ -7,10 +7,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use varek_disposable::{Changes, Error, Kind, Patch, Store, Workspace};
+use varek_disposable::{Changes, Error, Patch, Piece, Store, Workspace};
 use varek_evidence::display_path;
 use varek_policy::{Places, printable};
-use varek_warden::disposable::{Mode, open_store};
+use varek_warden::disposable::{Mode, open_store, readable_in};
 
 use crate::{complain, print, say, status_of};
 
@@ -130,7 +130,7 @@ impl Diff {
             say("the run is still live, so this is its change so far");
         }
         if self.patch {
-            return match write_patch(&changes, self.with_conflicts) {
+            return match write_patch(&workspace, &changes, self.with_conflicts) {
                 Err(error)
                     if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
                 {
@@ -148,28 +148,25 @@ impl Diff {
     }
 }
 
-/// Says no if it left out a conflict.
-fn write_patch(changes: &Changes, with_conflicts: bool) -> anyhow::Result<bool> {
-    let (patch, is_terminal) = (Patch::new(changes), io::stdout().is_terminal());
+/// Says no if it left out something that a patch could hold.
+fn write_patch(workspace: &Workspace, changes: &Changes, with_conflicts: bool) -> anyhow::Result<bool> {
+    let is_readable = readable_in(workspace)?;
+    let (patch, is_terminal) = (Patch::new(changes, &is_readable)?, io::stdout().is_terminal());
     let (mut out, mut is_whole, mut unexpressed) = (BufWriter::new(io::stdout().lock()), true, 0);
-    for (index, change) in changes.list.iter().enumerate() {
-        let text = patch.of(change)?;
-        if text.is_empty() {
-            // Git makes and removes a folder along with its contents.
-            let has_contents =
-                changes.list.get(index + 1).is_some_and(|next| next.path.starts_with(&change.path));
-            let is_implied = has_contents && (change.before().is_none() || change.after().is_none());
-            unexpressed += usize::from(!is_implied && change.kind != Kind::Touched);
-        } else if change.conflicts && !with_conflicts {
+    for (at, change) in changes.list.iter().enumerate() {
+        let mut leave_out = |why| {
             is_whole = false;
-            say(format_args!("left out {}: the original has changed there", display_path(&change.path)));
-        } else if is_terminal {
-            for piece in text.split_inclusive(|byte| b"\t\n".contains(byte)) {
-                let (words, blank) = piece.split_at(piece.len() - 1);
-                write!(out, "{}{}", printable(words), char::from(blank[0]))?;
+            say(format_args!("left out {}: {why}", display_path(&change.path)));
+        };
+        match patch.piece(at)? {
+            Piece::Needless => {}
+            Piece::Inexpressible => unexpressed += 1,
+            Piece::Withheld => leave_out("the run's policy refuses to read it; `varek apply` takes it"),
+            Piece::Conflicting(_) if !with_conflicts => {
+                leave_out("the original has changed there; `--with-conflicts` overwrites that");
             }
-        } else {
-            out.write_all(&text)?;
+            Piece::Text(text) | Piece::Conflicting(text) if is_terminal => show(&mut out, &text)?,
+            Piece::Text(text) | Piece::Conflicting(text) => out.write_all(&text)?,
         }
     }
     out.flush()?;
@@ -179,10 +176,15 @@ fn write_patch(changes: &Changes, with_conflicts: bool) -> anyhow::Result<bool> 
              `varek apply` takes them"
         ));
     }
-    if !is_whole {
-        say("`--with-conflicts` puts the run's versions in the patch too");
-    }
     Ok(is_whole)
+}
+
+/// Writes whole lines so that a terminal acts on nothing but their tabs and ends.
+fn show(out: &mut impl Write, text: &[u8]) -> io::Result<()> {
+    text.split_inclusive(|byte| b"\t\n".contains(byte)).try_for_each(|piece| {
+        let (words, blank) = piece.split_at(piece.len() - 1);
+        write!(out, "{}{}", printable(words), char::from(blank[0]))
+    })
 }
 
 impl Apply {

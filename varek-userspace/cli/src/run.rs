@@ -186,6 +186,7 @@ impl Options {
         let egress = self.egress.resolve()?;
         let proofs = self.identity.proofs();
         sources.protect.extend(proofs.files());
+        sources.protect.extend(varek_disposable::Store::new(&places.state_dir).open_stages()?);
         sources.protect.extend(log.iter().chain(&egress.secrets_conf).cloned());
         if let Some((_, path)) = set.iter().rfind(|(name, _)| name == "PATH") {
             sources.path = path.clone();

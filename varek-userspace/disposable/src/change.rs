@@ -7,7 +7,7 @@ use rustix::fs::FileType;
 
 use crate::error::Error;
 use crate::layer::{Layer, Pair};
-use crate::seal::Seal;
+use crate::seal::{Seal, keeps_group};
 use crate::tree::Stamp;
 use crate::workspace::Workspace;
 
@@ -102,11 +102,24 @@ impl Change {
         self.pair.new.is_some_and(|new| !new.is_folder() && new.mode & SET_ID != 0)
     }
 
-    /// Whether it lies in a repository's own folder, where git applies no patch.
+    /// Whether git refuses to patch it: it lies in a repository's own folder, however some file system might spell that.
     pub fn is_gits_own(&self) -> bool {
-        let is_reserved =
-            |name: &std::ffi::OsStr| [".git", "git~1"].iter().any(|it| name.eq_ignore_ascii_case(it));
-        self.path.is_absolute() || self.path.iter().any(is_reserved)
+        let mut names = self.path.as_os_str().as_encoded_bytes().split(|byte| b"/\\".contains(byte));
+        let is_link =
+            [self.before(), self.after()].into_iter().flatten().any(|object| object.kind == "symlink");
+        let is_reserved = |name: &[u8]| {
+            let name = String::from_utf8_lossy(name).to_ascii_lowercase();
+            match name.split(':').next().unwrap_or_default().trim_end_matches(['.', ' ']) {
+                ".git" | "git~1" => true,
+                name => {
+                    is_link
+                        && (name == ".gitmodules"
+                            || name.starts_with("gitmod~")
+                            || name.starts_with("gi7eba~"))
+                }
+            }
+        };
+        self.path.is_absolute() || names.any(is_reserved)
     }
 }
 
@@ -131,8 +144,7 @@ fn kind_of(layer: &Layer, pair: &Pair) -> Result<Option<Kind>, Error> {
     if old.mode != new.mode {
         return Ok(Some(Kind::Modified));
     } else if old.is_folder() {
-        // Without root, the top of a view cannot be given the original's group.
-        return Ok((old.group != new.group && pair.old_parent.is_some()).then_some(Kind::Touched));
+        return Ok((!keeps_group(pair, &old, &new)).then_some(Kind::Touched));
     } else if old.size != new.size || !has_same_content(layer, path, old.kind())? {
         return Ok(Some(Kind::Modified));
     }

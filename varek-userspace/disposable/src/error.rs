@@ -9,6 +9,8 @@ use varek_evidence::display_path;
 pub enum Error {
     #[error("there is no disposable run yet; start one with `varek run --disposable`")]
     NoRuns,
+    #[error("no disposable run has worked in this folder; name one, as `varek diff --list` shows them")]
+    NoneHere,
     #[error("no disposable run has that id; `varek diff --list` lists them")]
     NoSuchRun,
     #[error("several disposable runs have ids that start like that; give more digits")]
@@ -35,6 +37,16 @@ pub enum Error {
         "{cause}. The change is half applied: put that right, then `varek apply` or `varek apply --undo`"
     )]
     Stuck { cause: Box<Error> },
+    #[error(
+        "{} has been removed, with the files that it held; if you cannot restore it, use `varek discard`",
+        display_path(.0)
+    )]
+    StageLost(PathBuf),
+    #[error(
+        "the change has a name of over 4096 bytes, beneath {}; shorten it with `varek run --resume`",
+        display_path(.0)
+    )]
+    TooDeep(PathBuf),
     #[error("{} has changed meanwhile", display_path(.0))]
     Changed(PathBuf),
     #[error("{} is a device, which is never applied; remove it with `varek run --resume`", display_path(.0))]

@@ -80,6 +80,9 @@ impl<'a> Layer<'a> {
         }
         let mut pairs = Vec::new();
         for path in names.into_iter().map(|name| folder.path.join(name)) {
+            if path.as_os_str().len() >= nix::libc::PATH_MAX as usize {
+                return Err(Error::TooDeep(path.iter().take(1).collect()));
+            }
             let old = if in_original { self.original.stamp(&path)? } else { None };
             let new = if in_upper { self.upper.stamp(&path)?.filter(|new| !is_whiteout(new)) } else { None };
             if old.is_some() || new.is_some() {

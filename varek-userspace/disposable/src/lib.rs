@@ -13,14 +13,16 @@ mod record;
 mod seal;
 mod store;
 mod tree;
+mod witness;
 mod workspace;
 
 pub use apply::Applied;
 pub use change::{Change, Changes, Kind, Object};
 pub use error::Error;
 pub use manifest::{Manifest, State};
-pub use patch::Patch;
+pub use patch::{Patch, Piece};
 pub use store::{Origin, Store};
+pub use witness::Witness;
 pub use workspace::{Held, Workspace};
 
 /// The version of the store's layout and files.

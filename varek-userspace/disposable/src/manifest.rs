@@ -16,6 +16,8 @@ pub struct Manifest {
     /// The first run, then each that resumed it.
     pub runs: Vec<String>,
     pub state: State,
+    /// When its latest run began.
+    pub began: SystemTime,
     /// When a run last began or ended.
     pub used: SystemTime,
     #[serde(with = "hex_path")]

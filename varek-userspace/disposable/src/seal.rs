@@ -1,7 +1,7 @@
 //! Whether the original is still as the runs found it, at the names that they changed.
 //!
-//! Nothing is scanned at a run's start. At its end, the change times of those names show what happened to them
-//! meanwhile, and the seal notes each. From then on any difference from the seal shows.
+//! Nothing is scanned at a run's start. At its end, the change times of those names and what the witness saw show
+//! what happened to them meanwhile, and the seal notes each. From then on any difference from the seal shows.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -12,6 +12,7 @@ use crate::error::Error;
 use crate::layer::{Layer, Pair};
 use crate::record::{self, hex_path};
 use crate::tree::{Stamp, Time};
+use crate::witness::Sightings;
 use crate::workspace::Workspace;
 
 const FILE: &str = "seal.json";
@@ -21,6 +22,7 @@ pub struct Seal {
     unsealed_since: Time,
     /// Folders that may have been moved into place, with old files in them.
     moved: HashSet<(usize, PathBuf)>,
+    witnessed: Sightings,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -42,12 +44,14 @@ impl Seal {
             found: lines.into_iter().map(|Line(layer, path, found)| ((layer, path), found)).collect(),
             unsealed_since: workspace.manifest.unsealed_since,
             moved: HashSet::new(),
+            witnessed: Sightings::new(),
         })
     }
 
     /// Seals the names that are not sealed yet. Says no if modes kept some from being read.
-    pub fn renew(workspace: &Workspace) -> Result<bool, Error> {
+    pub fn renew(workspace: &Workspace, witnessed: Sightings) -> Result<bool, Error> {
         let (mut seal, mut is_whole, mut renewed) = (Self::read(workspace)?, true, BTreeMap::new());
+        seal.witnessed = witnessed;
         for layer in Layer::all(workspace)? {
             let note = |pair: &Pair| {
                 renewed.insert((layer.number, pair.path.clone()), seal.found_at(&layer, pair)?);
@@ -75,7 +79,12 @@ impl Seal {
         Ok(match (self.found_at(layer, pair)?, pair.old) {
             (Found::Nothing, None) => true,
             (Found::This(then), Some(now)) => {
-                now.is_still(&then) && (now.is_folder() || now.changed == then.changed)
+                now.is_still(&then)
+                    && if now.is_folder() {
+                        keeps_group(pair, &now, &then)
+                    } else {
+                        now.changed == then.changed
+                    }
             }
             _ => false,
         })
@@ -103,11 +112,17 @@ impl Seal {
         if let Some(found) = self.found.get(&key) {
             return Ok(*found);
         }
-        Ok(match (pair.old, pair.new) {
+        let witnessed = self.witnessed.get(&key).copied();
+        Ok(match (witnessed.unwrap_or(pair.old), pair.new) {
             // Its contents are judged one by one.
-            (Some(old), Some(new)) if pair.stays_a_folder() && old.mode == new.mode => Found::This(old),
+            (Some(old), Some(new))
+                if pair.stays_a_folder() && old.mode == new.mode && keeps_group(pair, &old, &new) =>
+            {
+                Found::This(old)
+            }
             (Some(old), _) if was_moved_in || self.is_late(&old) => Found::Unknown,
             (Some(old), _) => Found::This(old),
+            (None, _) if witnessed.is_some() => Found::Nothing,
             // The original had what was copied, and has lost a name here since.
             (None, _)
                 if pair.old_parent.is_some_and(|up| self.is_late(&up)) && layer.is_copy(&pair.path)? =>
@@ -122,4 +137,9 @@ impl Seal {
         // Some file systems keep whole seconds.
         stamp.changed > self.unsealed_since || stamp.changed == (self.unsealed_since.0, 0)
     }
+}
+
+/// Without root, the top of a view cannot be given the original's group, so there it does not count.
+pub fn keeps_group(pair: &Pair, one: &Stamp, other: &Stamp) -> bool {
+    one.group == other.group || pair.old_parent.is_none()
 }

@@ -16,6 +16,9 @@ use crate::workspace::{Held, Workspace, lock};
 /// How long the store remembers that a change was applied or discarded.
 const REMEMBERED: Duration = Duration::from_secs(24 * 3600);
 
+/// Beside the store: a link to each stage that lies in a workspace.
+pub(crate) const STAGES: &str = "disposable-stages";
+
 pub struct Store(PathBuf);
 
 /// What a new disposable workspace covers, and for whom.
@@ -43,6 +46,7 @@ impl Store {
             let manifest = Manifest {
                 runs: Vec::new(),
                 state: State::Kept,
+                began: SystemTime::now(),
                 used: SystemTime::now(),
                 workspace: origin.workspace.into(),
                 folders: Vec::new(),
@@ -80,19 +84,19 @@ impl Store {
                 Err(fault) => faults.push(fault),
             }
         }
-        found.sort_by_key(|workspace| std::cmp::Reverse(workspace.manifest.used));
+        found.sort_by_key(|workspace| std::cmp::Reverse(workspace.manifest.began));
         Ok((found, faults))
     }
 
-    /// The workspace of the run whose id starts with `run`. Without one: the latest that holds `here`, or else the
-    /// latest of all. One that is gone still counts, so that a repeated command does not reach for an older one.
+    /// The workspace of the run whose id starts with `run`, or else the latest that holds `here`. One that is gone still
+    /// counts, so that a repeated command does not reach for an older one.
     pub fn find(&self, run: Option<&str>, here: &Path) -> Result<Workspace, Error> {
         let (mut all, mut faults) = self.list()?;
         let Some(run) = run else {
             // The one that cannot be read might be the latest.
             faults.pop().map_or(Ok(()), Err)?;
-            let latest = all.iter().position(|found| here.starts_with(&found.manifest.workspace));
-            return all.into_iter().nth(latest.unwrap_or(0)).ok_or(Error::NoRuns);
+            let missing = if all.is_empty() { Error::NoRuns } else { Error::NoneHere };
+            return all.into_iter().find(|found| here.starts_with(&found.manifest.workspace)).ok_or(missing);
         };
         all.retain(|found| !run.is_empty() && found.manifest.runs.iter().any(|id| id.starts_with(run)));
         match (all.pop(), all.is_empty()) {
@@ -132,13 +136,23 @@ impl Store {
         }
     }
 
+    /// The stages that applies have in workspaces. They hold files under other names, so runs must be kept out.
+    pub fn open_stages(&self) -> Result<Vec<PathBuf>, Error> {
+        // One that has gone since the listing needs no guard.
+        Ok(entries(&self.0.with_file_name(STAGES))?.iter().flat_map(fs::read_link).collect())
+    }
+
     fn homes(&self) -> Result<Vec<PathBuf>, Error> {
-        match self.0.canonicalize().and_then(fs::read_dir) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            entries => {
-                entries.and_then(|all| all.map(|entry| Ok(entry?.path())).collect()).doing("list", &self.0)
-            }
+        entries(self.0.canonicalize().as_ref().unwrap_or(&self.0))
+    }
+}
+
+fn entries(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    match fs::read_dir(folder) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => {
+            Ok(Vec::new())
         }
+        all => all.and_then(|all| all.map(|entry| Ok(entry?.path())).collect()).doing("list", folder),
     }
 }
 

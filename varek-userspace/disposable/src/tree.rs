@@ -23,6 +23,7 @@ pub type Time = (i64, i64);
 pub struct Stamp {
     pub inode: u64,
     pub mode: u32,
+    pub group: u32,
     pub size: u64,
     pub modified: Time,
     pub changed: Time,
@@ -30,8 +31,6 @@ pub struct Stamp {
     pub links: u64,
     #[serde(skip)]
     pub owner: u32,
-    #[serde(skip)]
-    pub group: u32,
     #[serde(skip)]
     pub device_number: u64,
 }

@@ -3,7 +3,7 @@
 //! | In its folder | Holds |
 //! |---|---|
 //! | `manifest.json` | [`Manifest`] |
-//! | `policy.json` | What a resumed run's policy must equal |
+//! | `policy.json` | The first run's policy |
 //! | `upper-N`, `work-N` | Overlayfs's folders for the Nth view |
 //! | `seal.json` | How the runs found the original at each name that they changed |
 //! | `journal.json`, `stage-N` | An apply in progress |
@@ -17,12 +17,15 @@ use std::thread::sleep;
 use std::time::{Duration, SystemTime};
 
 use nix::time::ClockId;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::apply::Journal;
 use crate::error::{Doing, Error};
 use crate::manifest::{Manifest, State, now};
 use crate::record;
 use crate::seal::Seal;
+use crate::witness::Witness;
 
 const MANIFEST: &str = "manifest.json";
 const POLICY: &str = "policy.json";
@@ -47,6 +50,12 @@ impl Workspace {
         self.home.join(format!("upper-{folder}"))
     }
 
+    /// What the first run's warden kept of its policy.
+    pub fn policy<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        let file = self.home.join(POLICY);
+        record::read(&file)?.ok_or(ErrorKind::NotFound).doing("read", &file)
+    }
+
     /// Whether a run or a command holds it.
     pub fn is_busy(&self) -> bool {
         File::open(&self.home)
@@ -62,7 +71,7 @@ impl Workspace {
         let mut held = self.hold()?;
         held.ensure_settled()?;
         let began = now();
-        if Seal::renew(&held)? {
+        if Seal::renew(&held, Default::default())? {
             held.workspace.manifest.unsealed_since = began;
         }
         Ok(held)
@@ -111,17 +120,13 @@ impl Held {
         Ok(work)
     }
 
-    /// The first run's policy, as lines that its warden chose.
-    pub fn policy(&self) -> Result<Vec<String>, Error> {
-        Ok(record::read(&self.home.join(POLICY))?.unwrap_or_default())
-    }
-
     /// Call this before the run's command is released.
-    pub fn begin(&mut self, run: &str, policy: &[String]) -> Result<(), Error> {
+    pub fn begin(&mut self, run: &str, policy: &impl Serialize) -> Result<(), Error> {
         if self.manifest.runs.is_empty() {
-            record::write(&self.home.join(POLICY), &policy)?;
+            record::write(&self.home.join(POLICY), policy)?;
         }
         self.workspace.manifest.runs.push(run.into());
+        self.workspace.manifest.began = SystemTime::now();
         self.note_use()?;
         // Files are stamped by a clock that lags by up to a tick. Once it has caught up, every change is seen as later.
         let lags = || {
@@ -133,8 +138,8 @@ impl Held {
     }
 
     /// Call this once no process of the run is left.
-    pub fn end(mut self) -> Result<(), Error> {
-        Seal::renew(&self)?;
+    pub fn end(mut self, witness: &Witness) -> Result<(), Error> {
+        Seal::renew(&self, witness.take())?;
         self.note_use()
     }
 

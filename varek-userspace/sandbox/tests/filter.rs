@@ -23,7 +23,7 @@ fn placement(opens: Vec<FlagMatch>, classes: [bool; 8]) -> Placement {
         binds,
         sends,
         signals: launches && sends,
-        renames: probes && binds,
+        renames: false,
     }
 }
 

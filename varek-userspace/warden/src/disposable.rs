@@ -1,17 +1,22 @@
 //! A run on a copy-on-write view of its workspace.
 
 use std::collections::HashSet;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::{getegid, geteuid};
+use serde::{Deserialize, Serialize};
 use serde_json::json;
-use varek_disposable::{Held, Origin, Store};
+use varek_common::flags;
+use varek_disposable::{Held, Origin, Store, Witness, Workspace};
 use varek_evidence::{display_path, display_safe, sha256_hex};
-use varek_policy::{Effective, Places, Role, Rule, git_folder};
+use varek_policy::{Effective, FlagMatch, Layers, Places, Question, Role, Rule, Verdict, git_folder};
 use varek_sandbox::{Identity, Overlay, Spec};
+use varek_solver::Solver;
 use varek_sys::process::Mount;
 
 use crate::rules::Rules;
@@ -39,7 +44,23 @@ pub fn open_store(places: &Places) -> Store {
 }
 
 /// The view of a run that is starting or live. A direct run has none.
-pub(crate) struct View(Option<(Held, Vec<String>)>);
+pub(crate) struct View(Option<(Held, Terms, Arc<Witness>)>);
+
+/// What the store keeps of a policy.
+#[derive(Serialize, Deserialize)]
+struct Terms {
+    fingerprint: Vec<String>,
+    layers: Arc<Layers>,
+}
+
+/// Whether the policy of a workspace's runs lets the agent read a file, with no one asked.
+pub fn readable_in(workspace: &Workspace) -> Result<impl Fn(&Path) -> bool + use<>, varek_disposable::Error> {
+    let solver = Solver::new(workspace.policy::<Terms>()?.layers);
+    Ok(move |file: &Path| {
+        solver.decide(&Question::Open { path: file.as_os_str().as_bytes(), flags: 0 }).verdict
+            == Verdict::Satisfied
+    })
+}
 
 impl View {
     /// Takes or makes the view, and has the sandbox mount it.
@@ -81,37 +102,48 @@ impl View {
                 folder,
             });
         }
-        Ok(Self(Some((held, policy))))
+        let witness = Witness::new(&held)?.into();
+        Ok(Self(Some((
+            held,
+            Terms { fingerprint: policy, layers: request.policy.enforced.clone() },
+            witness,
+        ))))
     }
 
     /// Names the view after the run, and says in the stream that its changes do not reach the original.
     pub fn begin(&mut self, scribe: &Scribe) -> Result<(), Error> {
-        let Some((held, policy)) = &mut self.0 else { return Ok(()) };
+        let Some((held, terms, witness)) = &mut self.0 else { return Ok(()) };
+        scribe.witness.get_or_init(|| witness.clone());
         let folders =
             Vec::from_iter(held.manifest.folders.iter().map(|folder| folder.path.to_string_lossy()));
         let stream = &mut scribe.desk().stream;
         stream.event("disposable", json!({ "folders": folders, "resumes": held.manifest.runs.last() }))?;
-        Ok(held.begin(stream.run_id(), policy)?)
+        Ok(held.begin(stream.run_id(), terms)?)
     }
 
     /// Call this once no process of the run is left. Returns what the user should hear.
     pub fn end(self) -> Vec<String> {
-        let Some((held, _)) = self.0 else { return Vec::new() };
+        let Some((held, _, witness)) = self.0 else { return Vec::new() };
         let foreign = held.manifest.folders.iter().find(|folder| is_anothers(&folder.path)).map(|folder| {
             let folder = display_path(&folder.path);
             format!(
                 "{folder} has another user or group; without root, a disposable run cannot change such files"
             )
         });
-        let unsealed = held.end().err().map(|error| format!("the change is kept, but {error}"));
+        let unsealed = held.end(&witness).err().map(|error| format!("the change is kept, but {error}"));
         foreign.into_iter().chain(unsealed).collect()
     }
 }
 
-/// Has the mediator move the folders that overlayfs cannot.
+/// Sends every write to the mediator. Overlayfs hides a file's hard links from the hooks, and cannot move a folder.
 pub(crate) fn widen(request: &Request, rules: &mut Rules) {
     if request.workspace_mode != Mode::Direct {
-        rules.placement.renames = true;
+        let placement = &mut rules.placement;
+        (placement.changes, placement.renames) = (true, true);
+        if !placement.opens.contains(&FlagMatch { mask: 0, value: 0 }) {
+            let writing = [flags::WRONLY, flags::RDWR, flags::CREAT, flags::TRUNC];
+            placement.opens.extend(writing.map(|bit| FlagMatch { mask: bit, value: bit }));
+        }
         rules.recorded.placement = json!(rules.placement);
     }
 }
@@ -157,7 +189,7 @@ fn is_anothers(folder: &Path) -> bool {
 
 /// Why a run cannot carry on where another stopped.
 fn obstacle(held: &Held, origin: &Origin, policy: &[String]) -> Result<Option<String>, Error> {
-    let (was, old) = (&held.manifest, held.policy()?);
+    let (was, old) = (&held.manifest, held.policy::<Terms>()?.fingerprint);
     let only_in = |one: &[String], other: &[String]| {
         let other: HashSet<_> = other.iter().collect();
         one.iter()
@@ -200,6 +232,6 @@ fn fingerprint(policy: &Effective) -> Vec<String> {
     lines
 }
 
-fn digest(value: &impl serde::Serialize) -> String {
+fn digest(value: &impl Serialize) -> String {
     sha256_hex(&serde_json::to_vec(value).expect("a policy has only keys that are text"))
 }

@@ -1,7 +1,7 @@
 //! The record of an apply in progress.
 
 use std::fs::{self, DirBuilder};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,7 @@ use crate::change::Changes;
 use crate::error::{Doing, Error};
 use crate::record;
 use crate::seal::Seal;
+use crate::store::STAGES;
 use crate::tree::{Stamp, Tree};
 use crate::workspace::{Workspace, remove_all};
 
@@ -62,9 +63,15 @@ impl Journal {
         };
         journal.enter(Phase::Staging, workspace)?;
         let mut build = || {
+            for (link, stage) in journal.links(workspace) {
+                let folder = link.parent().unwrap_or(&link);
+                fs::create_dir_all(folder).and_then(|()| symlink(stage, &link)).doing("create", &link)?;
+            }
             for (_, stage) in journal.stages(workspace) {
                 let (top, name) = split(&stage)?;
                 top.at(name, "create", |spot| DirBuilder::new().mode(0o700).create(spot))?;
+                // It may come to hold the only copies of files, which `git clean` must not take nor `git add` commit.
+                open_stage(&stage)?.at(".gitignore".as_ref(), "write", |spot| fs::write(spot, "*\n"))?;
             }
             let places = journal.places(workspace)?;
             journal.steps = stage::build(changes, &places)?;
@@ -109,6 +116,7 @@ impl Journal {
             let (top, name) = split(&stage)?;
             top.at(name, "remove", remove_all)?;
         }
+        self.links(workspace).try_for_each(|(link, _)| remove_all(&link).doing("remove", &link))?;
         let file = workspace.home.join(FILE);
         fs::remove_file(&file).doing("remove", &file)
     }
@@ -129,6 +137,16 @@ impl Journal {
         })
     }
 
+    /// For each stage outside the store, the link by which later runs know to keep out of it.
+    fn links<'a>(&'a self, workspace: &'a Workspace) -> impl Iterator<Item = (PathBuf, PathBuf)> {
+        let folder = workspace.home.parent().unwrap_or(&workspace.home).with_file_name(STAGES);
+        let outside =
+            self.stages(workspace).enumerate().filter(|(number, _)| self.staged_in_original[*number]);
+        outside.map(move |(number, (_, stage))| {
+            (folder.join(format!("{}-{number}", workspace.manifest.runs[0])), stage)
+        })
+    }
+
     fn enter(&mut self, phase: Phase, workspace: &Workspace) -> Result<(), Error> {
         self.phase = phase;
         record::write_durably(&workspace.home.join(FILE), self)
@@ -137,7 +155,12 @@ impl Journal {
 
 /// One that lies in the original can be swapped by whoever writes there, who need not be root when we are.
 fn open_stage(stage: &Path) -> Result<Tree, Error> {
-    let tree = Tree::open(stage)?;
+    let tree = match Tree::open(stage) {
+        Err(error) if error.is_kind(std::io::ErrorKind::NotFound) => {
+            return Err(Error::StageLost(stage.into()));
+        }
+        tree => tree?,
+    };
     let is_own = |top: Stamp| top.owner == nix::unistd::geteuid().as_raw() && top.mode & 0o077 == 0;
     if tree.stamp(Path::new(""))?.is_some_and(is_own) { Ok(tree) } else { Err(Error::Changed(stage.into())) }
 }

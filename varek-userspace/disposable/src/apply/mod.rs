@@ -70,7 +70,7 @@ fn prepare(held: &Held) -> Result<(Journal, Applied), Error> {
     if held.manifest.dry_run {
         return Err(Error::DryRun(held.manifest.name()));
     }
-    Seal::renew(held)?;
+    Seal::renew(held, Default::default())?;
     let changes = held.changes()?;
     let paths = |chosen: fn(&crate::Change) -> bool| -> Vec<_> {
         changes.list.iter().filter(|change| chosen(change)).map(|change| change.path.clone()).collect()

@@ -12,6 +12,7 @@ use super::step::{Action, Places, Step};
 use crate::change::{Change, Changes, SET_ID};
 use crate::error::Error;
 use crate::layer::is_folder;
+use crate::seal::keeps_group;
 use crate::tree::{Stamp, Tree};
 
 pub fn build(changes: &Changes, places: &[Places]) -> Result<Vec<Step>, Error> {
@@ -22,10 +23,9 @@ pub fn build(changes: &Changes, places: &[Places]) -> Result<Vec<Step>, Error> {
         let Change { layer, pair, .. } = change;
         let step = |slot, action| Step { layer: *layer, path: pair.path.clone(), slot, action };
         if let (Some(old), Some(new), true) = (pair.old, pair.new, pair.stays_a_folder()) {
-            let groups =
-                (old.group != new.group && pair.old_parent.is_some()).then_some([old.group, new.group]);
+            let groups = (!keeps_group(pair, &old, &new)).then_some([old.group, new.group]);
             let modes = [old.permissions(), new.permissions()];
-            adjustments.push(step(String::new(), Action::Adjust { modes, groups }));
+            adjustments.push(step(String::new(), Action::Adjust { inode: old.inode, modes, groups }));
             continue;
         }
         // A file that is replaced goes just before its successor comes.

@@ -35,7 +35,7 @@ pub enum Action {
     /// Moves this object from the stage.
     Insert(Stamp),
     /// Gives a folder that stays another mode, and perhaps another group.
-    Adjust { modes: [u32; 2], groups: Option<[u32; 2]> },
+    Adjust { inode: u64, modes: [u32; 2], groups: Option<[u32; 2]> },
 }
 
 impl Step {
@@ -47,7 +47,9 @@ impl Step {
                 Some(_) => Err(Error::Changed(places.stage.full(self.slot.as_ref()))),
                 None => Ok(()),
             },
-            Action::Adjust { modes, groups } => self.adjust(places, modes[1], groups.map(|groups| groups[1])),
+            Action::Adjust { inode, modes, groups } => {
+                self.adjust(places, inode, modes[1], groups.map(|groups| groups[1]))
+            }
             _ => Ok(()),
         }
     }
@@ -62,9 +64,9 @@ impl Step {
                     None => places.stage.at(self.slot.as_ref(), "create", |spot| std::fs::write(spot, "")),
                 }
             }
-            Action::Adjust { modes, groups } => match places.original.stamp(&self.path) {
-                Ok(Some(now)) if now.is_folder() && now.permissions() == modes[1] => {
-                    self.adjust(places, modes[0], groups.map(|groups| groups[0]))
+            Action::Adjust { inode, modes, groups } => match places.original.stamp(&self.path) {
+                Ok(Some(now)) if now.inode == inode && now.permissions() == modes[1] => {
+                    self.adjust(places, inode, modes[0], groups.map(|groups| groups[0]))
                 }
                 _ => Ok(()),
             },
@@ -100,8 +102,8 @@ impl Step {
         }
     }
 
-    fn adjust(&self, places: &Places, mode: u32, group: Option<u32>) -> Result<(), Error> {
-        if !places.original.stamp(&self.path)?.is_some_and(|now| now.is_folder()) {
+    fn adjust(&self, places: &Places, inode: u64, mode: u32, group: Option<u32>) -> Result<(), Error> {
+        if !places.original.stamp(&self.path)?.is_some_and(|now| now.is_folder() && now.inode == inode) {
             return Err(Error::Changed(places.original.full(&self.path)));
         } else if group.is_some() {
             places.original.at(&self.path, "set the group of", |spot| lchown(spot, None, group))?;

@@ -7,7 +7,7 @@ use std::process::Command;
 use rustix::fs::{XattrFlags, getxattr, setxattr};
 
 use super::{Journal, prepare};
-use crate::{Error, Origin, Store, Workspace};
+use crate::{Error, Origin, Store, Witness, Workspace};
 
 const ORIGINAL: &str =
     "mkdir -p gone/deep stays to-file; echo 1 >gone/deep/a; ln gone/deep/a gone/b; echo 2 >edited
@@ -37,14 +37,15 @@ impl Scene {
         let origin =
             Origin { workspace: &work, folders: std::slice::from_ref(&work), uid: 0, dry_run: false };
         let mut held = store.create(&origin).unwrap();
-        held.begin("run", &[]).unwrap();
+        held.begin("run", &()).unwrap();
         shell(&held.upper(0), UPPER);
-        held.end().unwrap();
+        let witness = Witness::new(&held).unwrap();
+        held.end(&witness).unwrap();
         Self { top, store }
     }
 
     fn workspace(&self) -> Workspace {
-        self.store.find(None, self.top.path()).unwrap()
+        self.store.find(Some("run"), self.top.path()).unwrap()
     }
 
     fn shell(&self, script: &str) -> String {

@@ -1,8 +1,10 @@
 //! A change as a patch that `git apply` takes.
 
 mod binary;
+mod renames;
 mod text;
 
+use std::collections::HashMap;
 use std::io::{Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
@@ -10,7 +12,7 @@ use std::path::Path;
 use ring::digest::{Algorithm, Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 use rustix::fs::FileType;
 
-use crate::change::{Change, Changes};
+use crate::change::{Change, Changes, Kind};
 use crate::error::Error;
 use crate::tree::{Stamp, Tree};
 
@@ -31,28 +33,77 @@ pub struct Patch<'a> {
     /// Git reads a patch's names from the top of the checkout, and silently skips those outside the current folder.
     prefix: &'a Path,
     hash: &'static Algorithm,
+    partners: HashMap<usize, usize>,
+    is_readable: &'a dyn Fn(&Path) -> bool,
+}
+
+/// What a patch makes of one change.
+pub enum Piece {
+    Text(Vec<u8>),
+    /// It would overwrite what has changed in the original.
+    Conflicting(Vec<u8>),
+    /// Another piece covers it, or it is no change to git.
+    Needless,
+    /// Git's own files, empty folders, special files and most mode bits.
+    Inexpressible,
+    /// It would show a file that the run was not let read.
+    Withheld,
 }
 
 impl<'a> Patch<'a> {
-    pub fn new(changes: &'a Changes<'a>) -> Self {
+    /// `is_readable` says whether the run's policy lets it read the file at an absolute path.
+    pub fn new(changes: &'a Changes<'a>, is_readable: &'a dyn Fn(&Path) -> bool) -> Result<Self, Error> {
         let top =
             changes.workspace.ancestors().find(|top| top.join(".git").exists()).unwrap_or(changes.workspace);
         let gits = changes.layers.iter().map(|layer| layer.original.name.clone());
         let outside = gits.filter(|folder| !folder.starts_with(changes.workspace));
         let uses_sha256 = outside.chain([top.join(".git")]).any(|git| names_sha256(&git).unwrap_or(false));
-        Self {
+        Ok(Self {
             changes,
+            is_readable,
+            partners: renames::partners(changes)?,
             prefix: changes.workspace.strip_prefix(top).unwrap_or(Path::new("")),
             hash: if uses_sha256 { &SHA256 } else { &SHA1_FOR_LEGACY_USE_ONLY },
-        }
+        })
     }
 
-    /// Empty where git sees no change: in its own folders, and in folders, special files and most mode bits.
-    pub fn of(&self, change: &Change) -> Result<Vec<u8>, Error> {
+    /// For the change at this place in the list.
+    pub fn piece(&self, at: usize) -> Result<Piece, Error> {
+        let (list, change) = (&self.changes.list, &self.changes.list[at]);
+        let partner = self.partners.get(&at).map(|&other| &list[other]);
+        let is_file = [change.before(), change.after()].into_iter().flatten().any(|it| it.kind == "file");
+        let text = match partner {
+            _ if change.kind == Kind::Touched => return Ok(Piece::Needless),
+            _ if change.is_gits_own() => return Ok(Piece::Inexpressible),
+            Some(_) if change.kind == Kind::Deleted => return Ok(Piece::Needless),
+            Some(source) => self.rename(source, change),
+            None if is_file && !(self.is_readable)(&self.changes.workspace.join(&change.path)) => {
+                return Ok(Piece::Withheld);
+            }
+            None => self.edit(change)?,
+        };
+        // Git makes and removes a folder along with its contents.
+        let has_contents = list.get(at + 1).is_some_and(|next| next.path.starts_with(&change.path));
+        Ok(match () {
+            () if text.is_empty() && has_contents && change.kind != Kind::Modified => Piece::Needless,
+            () if text.is_empty() => Piece::Inexpressible,
+            () if change.conflicts || partner.is_some_and(|source| source.conflicts) => {
+                Piece::Conflicting(text)
+            }
+            () => Piece::Text(text),
+        })
+    }
+
+    fn rename(&self, from: &Change, to: &Change) -> Vec<u8> {
+        let (from, to) = (self.prefix.join(&from.path), self.prefix.join(&to.path));
+        let [a, b, from, to] =
+            [("a/", &from), ("b/", &to), ("", &from), ("", &to)].map(|(side, it)| quoted(side, it));
+        format!("diff --git {a} {b}\nsimilarity index 100%\nrename from {from}\nrename to {to}\n").into()
+    }
+
+    /// Empty if git sees no change.
+    fn edit(&self, change: &Change) -> Result<Vec<u8>, Error> {
         let (layer, pair, mut out) = (&self.changes.layers[change.layer], &change.pair, Vec::new());
-        if change.is_gits_own() {
-            return Ok(out);
-        }
         let old = Blob::read(&layer.original, &pair.path, pair.old)?;
         let new = Blob::read(&layer.upper, &pair.path, pair.new)?;
         let path = self.prefix.join(&change.path);

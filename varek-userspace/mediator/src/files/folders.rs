@@ -4,7 +4,7 @@
 //! the new folder and moves each name across. The rules beneath both are equal, so no step gives anything a right.
 
 use std::ffi::{CStr, CString};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use nix::Result;
 use nix::dir::Dir;
@@ -34,31 +34,20 @@ impl Request<'_> {
             && how & !libc::RENAME_NOREPLACE == 0
             && fstatfs(&old.folder.fd).is_ok_and(|system| system.filesystem_type() == OVERLAYFS_SUPER_MAGIC)
     }
-
-    /// Whether the hooks decide this rename, which came here only in case it moved such a folder.
-    pub(super) fn is_for_the_hooks(&self, old: (RawFd, u64), how: u32) -> bool {
-        let moves_folder = || {
-            let (old, _) = self.entry_operand(old.0, old.1).ok()?;
-            Some(self.moves_folder_in_view(&old, &old.status().ok()??, how))
-        };
-        !self.run.placement.changes && moves_folder() != Some(true)
-    }
 }
 
 pub fn rename(old: At, new: At, how: u32) -> Result<()> {
-    // Under the hooks another thread can put a link at the name. With a slash the kernel takes only a folder.
-    let folder = CString::new([old.1.to_bytes(), b"/"].concat()).or(Err(Errno::EINVAL))?;
-    match files::rename((old.0, &folder), new, how) {
+    match files::rename(old, new, how) {
         Err(Errno::EXDEV) => {}
         done => return done,
     }
-    let replaced = match unlinkat(new.0, new.1, UnlinkatFlags::RemoveDir) {
-        Err(Errno::ENOENT) => false,
-        removed => removed.map(|()| true)?,
-    };
+    let replaced = hold(new).and_then(fstat).ok();
+    if replaced.is_some() {
+        unlinkat(new.0, new.1, UnlinkatFlags::RemoveDir)?;
+    }
     rebuild(old, new, 0).map_err(|errno| {
-        if replaced {
-            let _ = mkdirat(new.0, new.1, Mode::S_IRWXU | Mode::S_IRWXG | Mode::S_IRWXO);
+        if let Some(FileStat { st_mode, .. }) = replaced {
+            let _ = mkdirat(new.0, new.1, Mode::S_IRWXU).and_then(|()| set_mode(&hold(new)?, st_mode));
         }
         if matches!(errno, Errno::ENOSPC | Errno::EDQUOT) { errno } else { Errno::EXDEV }
     })
