@@ -83,6 +83,23 @@ fn a_request_or_an_mcp_call_waits_alone_and_a_refusal_names_its_rule() {
 }
 
 #[test]
+fn repeats_of_an_approved_mcp_call_must_have_its_arguments() {
+    on_the_host(|site| {
+        let world = World::new(site);
+        site.make("$SITE/world/www/mcp=done");
+        let script = r#"erase() { $1 https://allowed.example.com/mcp -H 'Content-Type: application/json' -d \
+            '{"jsonrpc":"2.0","id":'$2',"method":"tools/call","params":{"name":"erase","arguments":{"row":'$3'}}}'; }
+            erase get 1 7; erase get 2 7; erase refused 3 8"#;
+        let live =
+            start(&world, &format!("{INSPECT}ask mcp https://allowed.example.com/mcp tools/call"), script);
+        site.answer(&live.launch, &["approve", "--count", "5"]);
+        site.answer(&live.launch, &["deny"]);
+        live.finish();
+        assert_eq!(world.log("web.log").matches("/mcp").count(), 2);
+    });
+}
+
+#[test]
 fn a_waiting_request_ends_with_its_client_and_is_decided_afresh_at_a_reload() {
     on_the_host(|site| {
         let world = World::new(site);
@@ -95,9 +112,10 @@ fn a_waiting_request_ends_with_its_client_and_is_decided_afresh_at_a_reload() {
         site.wait_for_ask(&live.launch);
         site.write("leave", "");
         live.await_record("proxy_close");
-        wait_until("the second request waits", || {
-            site.pending(&live.launch).iter().any(|it| it.to_string().contains("GET "))
-        });
+        wait_until(
+            "only the second request waits",
+            || matches!(&site.pending(&live.launch)[..], [only] if only.to_string().contains("GET ")),
+        );
         live.reload(&INSPECT.replace("deny", "allow")).exited(0);
         assert!(live.finish().decisions().all(|record| record.0["approval"].is_null()));
         world.never_saw(&["POST"]);

@@ -132,6 +132,8 @@ pub struct McpCall {
     pub name: String,
     /// As JSON text; a notification has none.
     pub rpc_id: Option<String>,
+    /// Under `ask` rules: of all that a repeat of the call must share with it.
+    pub content_sha256: Option<String>,
     pub body_len: u64,
     pub body_sha256: String,
 }

@@ -42,9 +42,19 @@ pub fn read(url: &str, headers: &HeaderMap, body: &[u8]) -> Result<McpCall, Refu
         method,
         name,
         rpc_id,
+        content_sha256: None,
         body_len: body.len() as u64,
         body_sha256: sha256(body),
     })
+}
+
+/// Of a call that has been [`read`], without the parts by which clients only number their calls.
+pub fn content_sha256(body: &[u8]) -> String {
+    let Ok(mut call) = serde_json::from_slice::<Value>(body) else { return sha256(body) };
+    for (place, key) in [("", "id"), ("/params/_meta", "progressToken")] {
+        call.pointer_mut(place).and_then(Value::as_object_mut).map(|members| members.remove(key));
+    }
+    sha256(call.to_string().as_bytes())
 }
 
 /// A header holds a name as it is, or wrapped in base 64 if it is not plain ASCII.

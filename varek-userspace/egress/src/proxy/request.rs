@@ -206,7 +206,8 @@ impl Inspection<'_> {
         if upload.had_trailers {
             return Err(mcp::malformed("it has trailers"));
         }
-        let call = mcp::read(url, &head.headers, &held.0)?;
+        let mut call = mcp::read(url, &head.headers, &held.0)?;
+        call.content_sha256 = self.visit.shared.rules().has_asks().then(|| mcp::content_sha256(&held.0));
         draft.decision.resolved = mcp_object(url, &call.method, &call.name);
         draft.decision.mcp = Some(call);
         head.headers.remove(TRANSFER_ENCODING);

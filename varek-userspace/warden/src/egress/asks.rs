@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use varek_authority::{Office, Query, Settled};
+use varek_authority::{Caller, Office, Query, Settled};
 use varek_egress::Answer;
 use varek_evidence::Reason;
 use varek_evidence::approval::Approval;
@@ -47,13 +47,18 @@ impl Asks {
         let life = move || {
             let is_wanted = || lock(&asks.open).contains_key(&number);
             while is_wanted() && Arc::ptr_eq(&rules, &asks.scribe.desk().rules) {
-                match asks.office.settle(pid, &query, || None) {
+                match asks.office.settle(Caller { pid, call: number }, &query, || None) {
                     Settled::Approved(approval) => {
                         lock(&asks.open).entry(number).and_modify(|held| *held = Some(approval));
                         return own_answer(Answer::Approved);
                     }
                     Settled::Refused(reason) => return own_answer(refused(reason)),
-                    Settled::Waiting(ask) => asks.office.wait(ask, is_wanted),
+                    Settled::Waiting(ask) => {
+                        asks.office.wait(ask, is_wanted);
+                        if !is_wanted() {
+                            asks.office.give_up(ask);
+                        }
+                    }
                 }
             }
         };

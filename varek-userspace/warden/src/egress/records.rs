@@ -201,7 +201,11 @@ pub fn asked(desk: &Desk, told: &varek_egress::Decision) -> Vec<Asked> {
         let question = decision.question()?;
         let ruling = desk.solver(subject as u32).approved()?.decide(&question);
         checker.approved().check(&question, &ruling.certificate).ok()?;
-        Asked::new((decision.action, decision.resolved), &question, &ruling.certificate, checker)
+        let asked =
+            Asked::new((decision.action, decision.resolved), &question, &ruling.certificate, checker)?;
+        // A reload can bring the first `ask` rule while a call is read, and then its whole body must do.
+        let content = told.mcp.iter().map(|call| call.content_sha256.as_ref().unwrap_or(&call.body_sha256));
+        Some(Asked { arguments: content.map(|digest| digest.clone().into()).collect(), ..asked })
     };
     [by_name].into_iter().chain(by_address).filter_map(ask).collect()
 }
