@@ -37,10 +37,16 @@ fn every_record_names_the_user_and_a_double_fork_stays_its_sub_agents() {
         let (stream, log) = (run.stream(), run.log());
         let start = &stream.event("run_start").0;
         let sha256 = hex::encode(digest(&SHA256, token.as_bytes()));
+        let [key, _] = provider.keys();
+        let canonical = format!(r#"{{"crv":"P-256","kty":"EC","x":{},"y":{}}}"#, key["x"], key["y"]);
+        let thumbprint = super::provider::encode(digest(&SHA256, canonical.as_bytes()));
         let behalf = &start["on_behalf_of"];
         let user =
             json!({ "issuer": provider.url, "audience": "varek", "subject": "user-7", "expires": expires });
-        assert_eq!(behalf["user"], super::provider::changed(user, json!({ "token_sha256": sha256 })));
+        assert_eq!(
+            behalf["user"],
+            super::provider::changed(user, json!({ "token_sha256": sha256, "key_thumbprint": thumbprint }))
+        );
         assert_eq!(
             behalf["actors"],
             json!([{ "subject": "planner" }, { "subject": "portal", "issuer": "i" }])

@@ -33,7 +33,8 @@ fn a_run_that_would_hand_its_agent_the_token_does_not_start() {
     let Some(site) = &host_site() else { return };
     let provider = Provider::start(site);
     let (token, other) = (provider.token(json!({})), provider.token(json!({ "sub": "other" })));
-    let with_variable = |text: &str| provider.run(&token).options(&["--env", &format!("AUTH=Bearer {text}")]);
+    let with_variable =
+        |text: &str| provider.run(&token).options(&["--env", &format!("AUTH=Bearer%20{text}.")]);
     starts(site, with_variable(&other));
     does_not_start(site, with_variable(&token), "the variable AUTH would give");
     provider.run(&token).output(&["/bin/echo", &format!("--token={token}")]).exited(125).said("an argument");
@@ -59,12 +60,30 @@ fn a_run_that_could_change_what_is_trusted_does_not_start() {
     starts(site, through("$SITE/outside/link"));
     does_not_start(site, through("$WORK/link"), "could write");
 
+    // The file itself is shut, but another folder could take the place of its own.
+    site.make("../outside/other/");
+    for name in ["b.pem", "certs/b.pem", "../outside/certs/b.pem"] {
+        site.write(name, site.read(BUNDLE));
+    }
+    let shut = |file: &str| format!("deny path suffix .pem\ntrust spiffe example.org bundle {file}");
+    starts(site, svids::run(site, &shut("$WORK/b.pem"), &svid));
+    does_not_start(site, svids::run(site, &shut("$WORK/certs/b.pem"), &svid), "could write");
+    let pinned =
+        format!("deny path $WORK/certs/ write\n{}", shut("$WORK/certs/b.pem").lines().last().unwrap());
+    svids::run(site, &pinned, &svid).agent().expect("rename certs old -> EXDEV");
+    let mut dry = site.run(&shut("$SITE/outside/certs/b.pem")).options(&["--dry-run"]).agent();
+    dry.expect("rename ../outside/other ../outside/moved\nrename ../outside/certs ../outside/old -> EXDEV");
+
     let mut dry = site.run(TRUST).options(&["--dry-run"]).agent();
     dry.expect(&format!("write ../outside/beside x\nwrite {BUNDLE} x -> EACCES"));
 
     let opened = |flags: &str| format!("{}allow path {} {flags}", provider.line(), provider.file("ca.crt"));
     starts(site, provider.run_under(&opened("readonly"), &provider.token(json!({}))));
     does_not_start(site, provider.run_from(&opened(""), TOKEN), "could write");
+    let without_token =
+        |flags| site.run(&opened(flags)).options(&["--secrets-conf", &provider.file("secrets.conf")]);
+    starts(site, without_token("readonly"));
+    does_not_start(site, without_token(""), "could write");
 }
 
 #[test]

@@ -196,9 +196,41 @@ fn a_ceiling_requires_a_user_and_says_whose_word_counts() {
         "another audience",
     );
 
+    let outliving = ["--on-behalf-of-expiry", "record"];
+    starts(
+        site,
+        provider.run_under(&format!("require on-behalf-of\n{}", provider.line()), &token).options(&outliving),
+    );
+    does_not_start(site, beneath("", &token).options(&outliving), "no run outlives its token");
+    let for_both = provider.token(json!({ "aud": ["own", "varek"] }));
+    let run = beneath(&format!("trust issuer {url} audience own"), &for_both).shell("true").exited(0);
+    site.varek(&["audit", run.log(), "--json"]).exited(0).said(r#""ceiling_audiences":["varek"]"#);
+
+    let own_authority = ["--on-behalf-of", TOKEN, "--trust-bundle", &provider.file("ca.crt")];
+    site.write(TOKEN, &token);
+    starts(site, site.run(&provider.line()).options(&own_authority));
+    does_not_start(site, site.run(&provider.line()).options(&own_authority).options(&ceiling), "certificate");
+
     provider.serve("/other", json!({ "keys": other.keys() }));
     let own_keys = format!("trust issuer {url} audience varek jwks {url}/other");
     let forged = other.token(json!({ "iss": url }));
     starts(site, provider.run_under(&own_keys, &forged));
     does_not_start(site, beneath(&own_keys, &forged), "do not verify");
+}
+
+#[test]
+fn the_hosts_ceiling_takes_only_the_hosts_authorities() {
+    let Some(site) = &host_site() else { return };
+    if !varek_tests::is_root() {
+        return varek_tests::skip("it mounts its own /etc");
+    }
+    let provider = Provider::start(site);
+    site.write("../etc/varek/ceiling.policy", provider.line() + "use everything");
+    let script = r#"mount -t overlay -o "lowerdir=$0:/etc" none /etc && exec "$@""#;
+    let run = || {
+        provider.run(&provider.token(json!({}))).under(&["unshare", "-m", "sh", "-c", script, "$SITE/etc"])
+    };
+    does_not_start(site, run(), "certificate");
+    site.write("../etc/varek/secrets.conf", format!("oidc_ca = {}", provider.file("ca.crt")));
+    starts(site, run());
 }

@@ -26,10 +26,16 @@ pub struct OnBehalfOf {
 pub struct VerifiedUser {
     pub issuer: String,
     pub audience: String,
+    /// Further ones of the token's, that ceilings asked for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ceiling_audiences: Vec<String>,
     pub subject: String,
     /// Unix time in seconds.
     pub expires: u64,
     pub token_sha256: String,
+    /// Of the issuer's key that verified it (RFC 7638).
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub key_thumbprint: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -67,6 +73,8 @@ impl OnBehalfOf {
             user: all.get("user").map(|user| VerifiedUser {
                 issuer: text(&user["issuer"]),
                 audience: text(&user["audience"]),
+                ceiling_audiences: Vec::deserialize(&user["ceiling_audiences"]).unwrap_or_default(),
+                key_thumbprint: text(&user["key_thumbprint"]),
                 subject: text(&user["subject"]),
                 expires: user["expires"].as_u64().unwrap_or(0),
                 token_sha256: text(&user["token_sha256"]),

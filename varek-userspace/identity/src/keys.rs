@@ -37,10 +37,10 @@ impl KeySet {
         Ok(Self(keys.into_iter().filter_map(|key| serde_json::from_value(key).ok()).collect()))
     }
 
-    pub(crate) fn suiting(&self, algorithm: Algorithm, id: Option<&str>) -> Vec<DecodingKey> {
+    pub(crate) fn suiting(&self, algorithm: Algorithm, id: Option<&str>) -> Vec<(&Jwk, DecodingKey)> {
         let is_named = |key: &&Jwk| id.is_none() || key.common.key_id.as_deref() == id;
         let keys = self.0.iter().filter(is_named).filter(|key| suits(key, algorithm));
-        keys.filter_map(|key| DecodingKey::from_jwk(key).ok()).collect()
+        keys.filter_map(|key| Some((key, DecodingKey::from_jwk(key).ok()?))).collect()
     }
 }
 

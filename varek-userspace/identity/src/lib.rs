@@ -20,6 +20,8 @@ pub use user::User;
 use varek_policy::Trust;
 pub use zeroize::Zeroizing;
 
+const CEILING: &str = "ceiling";
+
 /// Who was verified for a run. The default is nobody.
 #[derive(Clone, Debug, Default)]
 pub struct Principal {
@@ -50,7 +52,7 @@ pub fn now() -> u64 {
 /// The layers that have lines of one kind, ceilings first: nothing is fetched from an issuer that one of them refuses.
 fn layers<T>(trust: &[Trust], lines: fn(&Trust) -> &[T]) -> Vec<(&'static str, &[T])> {
     let (ceilings, own): (Vec<_>, Vec<_>) = trust.iter().partition(|layer| layer.is_ceiling);
-    let name = |layer: &Trust| if layer.is_ceiling { "ceiling" } else { "policy" };
+    let name = |layer: &Trust| if layer.is_ceiling { CEILING } else { "policy" };
     let all = ceilings.into_iter().chain(own).map(|layer| (name(layer), lines(layer)));
     all.filter(|(_, lines)| !lines.is_empty()).collect()
 }

@@ -6,6 +6,7 @@ use jsonwebtoken::crypto::{CryptoProvider, JwtVerifier, KeyUtils};
 use jsonwebtoken::errors::{ErrorKind, Result};
 use jsonwebtoken::signature::{self, Verifier};
 use jsonwebtoken::{Algorithm, DecodingKey, DecodingKeyKind};
+use ring::digest::{SHA256, digest};
 use ring::signature::{
     ECDSA_P256_SHA256_FIXED, ED25519, RSA_PKCS1_2048_8192_SHA256, RSA_PSS_2048_8192_SHA256,
     RsaPublicKeyComponents, UnparsedPublicKey,
@@ -14,7 +15,11 @@ use ring::signature::{
 static RING: CryptoProvider = CryptoProvider {
     signer_factory: |_, _| Err(ErrorKind::InvalidAlgorithm.into()),
     verifier_factory: verifier,
-    key_utils: KeyUtils::new_unimplemented(),
+    // The digest is asked for only for a key's thumbprint, and only as SHA-256.
+    key_utils: KeyUtils {
+        compute_digest: |text, _| Ok(digest(&SHA256, text).as_ref().into()),
+        ..KeyUtils::new_unimplemented()
+    },
 };
 
 pub fn install() {

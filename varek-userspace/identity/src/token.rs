@@ -3,6 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jsonwebtoken::errors::ErrorKind;
+use jsonwebtoken::jwk::ThumbprintHash;
 use jsonwebtoken::{Algorithm, Validation, decode};
 use ring::digest::{SHA256, digest};
 use serde::Deserialize;
@@ -32,6 +33,8 @@ pub struct Claims {
     pub expires: u64,
     /// Those who act for the subject, the current one first (RFC 8693).
     pub actors: Vec<Actor>,
+    /// Of the key that verified it (RFC 7638).
+    pub key_thumbprint: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -159,7 +162,7 @@ impl KeySet {
         now: u64,
     ) -> Result<Claims, Flaw> {
         let claimed = Unverified::read(token)?;
-        self.check_signature(token, &claimed)?;
+        let key_thumbprint = self.check_signature(token, &claimed)?;
         if claimed.issuer()? != issuer {
             return Err(Flaw::Issuer);
         } else if !claimed.is_for(is_audience)? {
@@ -175,20 +178,26 @@ impl KeySet {
         } else if is_ahead(iat) {
             Err(Flaw::IssuedLater)
         } else {
-            Ok(Claims { subject: sub.filter(|subject| !subject.is_empty()), expires, actors: actors(act)? })
+            Ok(Claims {
+                subject: sub.filter(|subject| !subject.is_empty()),
+                expires,
+                actors: actors(act)?,
+                key_thumbprint,
+            })
         }
     }
 
-    fn check_signature(&self, token: &str, claimed: &Unverified) -> Result<(), Flaw> {
+    /// Returns the key's thumbprint.
+    fn check_signature(&self, token: &str, claimed: &Unverified) -> Result<String, Flaw> {
         signatures::install();
         // The claims are checked by the caller, against its own clock and with a reason for each.
         let mut validation = Validation::new(claimed.algorithm);
         (validation.validate_exp, validation.validate_aud) = (false, false);
         validation.required_spec_claims.clear();
         let mut flaw = Flaw::UnknownKey;
-        for key in self.suiting(claimed.algorithm, claimed.key_id.as_deref()) {
+        for (published, key) in self.suiting(claimed.algorithm, claimed.key_id.as_deref()) {
             flaw = match decode::<IgnoredAny>(token, &key, &validation).map_err(|it| it.into_kind()) {
-                Ok(_) => return Ok(()),
+                Ok(_) => return published.thumbprint(ThumbprintHash::SHA256).map_err(|_| Flaw::UnknownKey),
                 Err(ErrorKind::InvalidSignature) => Flaw::Signature,
                 Err(_) => Flaw::Malformed,
             };

@@ -3,7 +3,7 @@
 use varek_policy::{Trust, TrustedIssuer};
 
 use crate::token::Unverified;
-use crate::{Actor, Error, Flaw, Get, KeySet, layers, shown, token_sha256, without_mark};
+use crate::{Actor, CEILING, Error, Flaw, Get, KeySet, layers, shown, token_sha256, without_mark};
 
 /// The seconds that a token must still have when a run starts.
 pub(crate) const LEAST_LIFE: u64 = 60;
@@ -13,11 +13,16 @@ pub struct User {
     pub issuer: String,
     /// The one of the token's audiences that the policy names, or else the ceiling.
     pub audience: String,
+    /// Those that ceilings name, if they differ.
+    pub ceiling_audiences: Vec<String>,
+    pub key_thumbprint: String,
     pub subject: String,
     /// Unix time in seconds.
     pub expires: u64,
     pub token_sha256: String,
     pub actors: Vec<Actor>,
+    /// The length and digest of the signature, the one part of a token that is secret.
+    signature: (usize, String),
 }
 
 impl User {
@@ -26,22 +31,35 @@ impl User {
         str::from_utf8(without_mark(text).trim_ascii()).map_err(|_| Flaw::Malformed)
     }
 
-    /// Whether the token is a word of this text.
+    /// Whether the token is in this text, whatever touches it.
     pub fn has_token_in(&self, text: &[u8]) -> bool {
-        let words = text.split(|byte| !byte.is_ascii_alphanumeric() && !b"-_.".contains(byte));
-        words.filter_map(|word| str::from_utf8(word).ok()).any(|word| token_sha256(word) == self.token_sha256)
+        let (length, digest) = &self.signature;
+        // A signature follows a dot, which no encoding of URLs or JSON needs to escape.
+        let mut candidates = text.split(|&byte| byte == b'.').filter_map(|after| after.get(..*length));
+        candidates.any(|part| str::from_utf8(part).is_ok_and(|part| token_sha256(part) == *digest))
     }
 
-    /// Every layer that trusts any issuer must accept the token, with the keys that its own line leads to.
-    pub fn verify(token: &str, trust: &[Trust], get: Get, now: u64) -> Result<Self, Error> {
+    /// Every layer that trusts any issuer must accept the token, with the keys that its own line leads to. A ceiling's
+    /// are fetched with `ceilings_get`, which the run's own options must not be able to mislead.
+    pub fn verify(
+        token: &str,
+        trust: &[Trust],
+        get: Get,
+        ceilings_get: Get,
+        now: u64,
+    ) -> Result<Self, Error> {
         let claimed = Unverified::read(token)?;
-        let layers = layers(trust, |layer| &layer.issuers).into_iter();
-        let mut lines =
-            layers.map(|(layer, lines)| line_for(&claimed, layer, lines)).collect::<Result<Vec<_>, _>>()?;
-        let audience = lines.last().ok_or(Flaw::NoTrust)?.audience.clone();
-        lines.dedup_by_key(|line| &line.jwks);
+        let mut lines = Vec::new();
+        for (layer, all) in layers(trust, |layer| &layer.issuers) {
+            lines.push((line_for(&claimed, layer, all)?, if layer == CEILING { ceilings_get } else { get }));
+        }
+        let mut audiences = Vec::from_iter(lines.iter().map(|(line, _)| line.audience.clone()));
+        let audience = audiences.pop().ok_or(Flaw::NoTrust)?;
+        audiences.retain(|other| *other != audience);
+        // This keeps the first, and ceilings come first.
+        lines.dedup_by_key(|(line, _)| &line.jwks);
         let mut verified = None;
-        for line in lines {
+        for (line, get) in lines {
             let keys = KeySet::fetch(&line.url, line.jwks.as_deref(), get)?;
             verified = Some(keys.verify(token, &line.url, |claimed| claimed == line.audience, now)?);
         }
@@ -52,10 +70,17 @@ impl User {
         Ok(Self {
             issuer: claimed.issuer()?.into(),
             audience,
+            ceiling_audiences: audiences,
+            key_thumbprint: claims.key_thumbprint,
             subject: claims.subject.ok_or(Flaw::Missing("sub"))?,
             expires: claims.expires,
             token_sha256: token_sha256(token),
             actors: claims.actors,
+            signature: token
+                .rsplit('.')
+                .next()
+                .map(|text| (text.len(), token_sha256(text)))
+                .unwrap_or_default(),
         })
     }
 }

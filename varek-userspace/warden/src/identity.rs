@@ -1,19 +1,21 @@
 //! On whose behalf a run acts: verifying that before it starts, and keeping the proofs from its agent.
 
 mod expiry;
+mod fetchers;
+mod folders;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use varek_egress::Fetcher;
 use varek_evidence::{Agent, Delegate, OnBehalfOf, OnExpiry, VerifiedUser, display_path};
 pub use varek_identity::{Principal, Zeroizing};
 use varek_identity::{Svid, User, now};
 use varek_policy::{Effective, Settings};
 
 pub(crate) use self::expiry::notes;
+use self::fetchers::Fetchers;
 use crate::egress::ensure_shut;
 use crate::{Error, Request};
 
@@ -69,13 +71,17 @@ impl Proofs {
     /// Checks them against the `trust` lines, and `require on-behalf-of` against them. It starts no thread.
     pub fn verify(&self, settings: &Settings, options: &varek_egress::Options) -> Result<Principal, Error> {
         let mut principal = Principal { outlives_expiry: self.outlives_expiry, ..Principal::default() };
+        if self.outlives_expiry && settings.revoke_at_expiry {
+            let why = "a ceiling says `require on-behalf-of`, so no run outlives its token";
+            return Err(Error::Unmet(format!("{why}; leave out `--on-behalf-of-expiry record`")));
+        }
         if let Some(token) = &self.token {
-            let (text, fetcher) = (token.read()?, Fetcher::new(options).map_err(Error::Unmet)?);
-            let fetcher = fetcher.through(settings.proxy.as_ref());
-            let verify =
-                || User::verify(User::token_in(&text)?, &settings.trust, &|url| fetcher.get(url), now());
-            principal.user = Some(verify().map_err(unmet)?);
-            principal.trusted_files.extend_from_slice(fetcher.trusted_files());
+            let (text, fetchers) = (token.read()?, Fetchers::new(settings, options).map_err(Error::Unmet)?);
+            let token = User::token_in(&text).map_err(|flaw| unmet(flaw.into()))?;
+            let (own, ceilings) = (|url: &str| fetchers.get(false, url), |url: &str| fetchers.get(true, url));
+            principal.user =
+                Some(User::verify(token, &settings.trust, &own, &ceilings, now()).map_err(unmet)?);
+            principal.trusted_files = fetchers.trusted_files();
         }
         if let Some(svid) = &self.svid {
             let (chain, key) = (svid.read()?, self.svid_key.as_ref().map(Proof::read).transpose()?);
@@ -102,11 +108,16 @@ fn ensure_user(settings: &Settings, principal: &Principal) -> Result<(), Error> 
 impl Request {
     /// Verifies the proofs and makes the run theirs. Their [`Proofs::files`] must be among `sources.protect`.
     pub fn identify(&mut self, proofs: Proofs) -> Result<(), Error> {
-        let files = proofs.files();
+        let (files, settings) = (proofs.files(), &self.policy.settings);
         files.iter().try_for_each(|file| ensure_one_way(file))?;
         ensure_shut(&self.policy, &files, &[]).map_err(Error::Unmet)?;
-        self.principal = proofs.verify(&self.policy.settings, &self.egress)?;
+        self.principal = proofs.verify(settings, &self.egress)?;
         self.egress.user_token_sha256 = self.principal.user.as_ref().map(|user| user.token_sha256.clone());
+        if proofs.token.is_none() {
+            // This run's agent could plant an authority for the next. Where none can be loaded, none is trusted.
+            let fetchers = Fetchers::new(settings, &self.egress);
+            self.principal.trusted_files = fetchers.map(|it| it.trusted_files()).unwrap_or_default();
+        }
         self.ensure_token_withheld()
     }
 
@@ -116,7 +127,9 @@ impl Request {
         // Also when this run shows no SVID: its agent could plant an authority for the next.
         let domains = policy.settings.trust.iter().flat_map(|layer| &layer.domains);
         let files = domains.map(|domain| &domain.bundle).chain(&self.principal.trusted_files);
-        ensure_shut(policy, &[], &Vec::from_iter(files.cloned())).map_err(Error::Unmet)
+        let files = Vec::from_iter(files.cloned());
+        let folders = folders::swappable(policy, &self.sources.workspace, &files);
+        ensure_shut(policy, &[], &[files, folders].concat()).map_err(Error::Unmet)
     }
 
     /// Why a live run cannot take this policy.
@@ -166,12 +179,14 @@ pub fn on_behalf_of(principal: &Principal) -> OnBehalfOf {
     OnBehalfOf {
         on_expiry: (user.is_some() || svid.is_some()).then_some(on_expiry),
         actors: actors.map(|actor| Delegate { subject: actor.subject, issuer: actor.issuer }).collect(),
-        user: user.map(|User { issuer, audience, subject, expires, token_sha256, .. }| VerifiedUser {
-            issuer,
-            audience,
-            subject,
-            expires,
-            token_sha256,
+        user: user.map(|user| VerifiedUser {
+            issuer: user.issuer,
+            audience: user.audience,
+            ceiling_audiences: user.ceiling_audiences,
+            subject: user.subject,
+            expires: user.expires,
+            token_sha256: user.token_sha256,
+            key_thumbprint: user.key_thumbprint,
         }),
         agent: Agent {
             expires: svid.as_ref().map(|svid| svid.expires),

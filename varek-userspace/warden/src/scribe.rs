@@ -23,6 +23,8 @@ pub struct Scribe {
     /// The Unix time, in seconds, at which the run loses its authority; or 0.
     closes: AtomicU64,
     pub killer: Killer,
+    /// In a disposable run.
+    pub witness: std::sync::OnceLock<Arc<varek_disposable::Witness>>,
 }
 
 pub struct Desk {
@@ -48,7 +50,13 @@ impl Scribe {
             expired: Vec::new(),
             failure: None,
         };
-        Self { desk: desk.into(), is_open: true.into(), closes: 0.into(), killer }
+        Self {
+            desk: desk.into(),
+            witness: Default::default(),
+            is_open: true.into(),
+            closes: 0.into(),
+            killer,
+        }
     }
 
     /// Has the mediator refuse every later call. Returns whether it was still allowing any.
@@ -78,6 +86,7 @@ impl Scribe {
 
 impl varek_mediator::Recorder for Scribe {
     fn record(&self, decision: &Decision) {
+        self.witness.get().inspect(|witness| witness.note(decision));
         self.write(|desk| desk.record(decision));
     }
 

@@ -1,6 +1,7 @@
 //! Sub-agents: each confined one's rules and table, and what is done when one is launched.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -106,6 +107,14 @@ impl Desk {
     }
 }
 
+/// Each variable as `NAME=VALUE`.
+pub fn environment(variables: &[(OsString, OsString)]) -> Vec<Vec<u8>> {
+    variables
+        .iter()
+        .map(|(name, value)| [name.as_encoded_bytes(), value.as_encoded_bytes()].join(&b'='))
+        .collect()
+}
+
 pub struct Nursery {
     pub scribe: Arc<Scribe>,
     pub nest: Nest,
@@ -114,12 +123,12 @@ pub struct Nursery {
 
 impl Nursery {
     /// What the mediator needs, if the run declares any sub-agent.
-    pub fn for_mediator(self, home: Vec<u8>) -> Option<SubAgents> {
+    pub fn for_mediator(self, environment: Vec<Vec<u8>>) -> Option<SubAgents> {
         let rules = Some(self.scribe.desk().rules.clone()).filter(|rules| rules.has_subagents())?;
         Some(SubAgents {
             confined: rules.confined.iter().map(|it| (it.solver.clone(), it.checker.clone())).collect(),
             nursery: Arc::new(self),
-            home,
+            environment,
         })
     }
 }

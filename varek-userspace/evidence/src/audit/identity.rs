@@ -2,7 +2,7 @@
 //!
 //! No token is recorded, so no signature can be checked again here. The stream's own signature vouches for that.
 
-use varek_policy::{Settings, Trust};
+use varek_policy::{Settings, Trust, TrustedIssuer};
 
 use crate::redact::redact_str;
 use crate::{DecisionRecord, EXPIRED, Event, OnBehalfOf, OnExpiry, display_safe, utc};
@@ -97,11 +97,14 @@ impl Identity {
     fn check_trust(&self, settings: &Settings) -> Result<(), String> {
         let trust = &settings.trust;
         if let Some(user) = &self.behalf.user {
-            let is_issuer = |line: &varek_policy::TrustedIssuer| redact_str(&line.url) == user.issuer;
-            let mut lines = trust.iter().flat_map(|layer| &layer.issuers).filter(|line| is_issuer(line));
-            if !all_accept(trust, |layer| &layer.issuers, is_issuer)
-                || !lines.any(|line| redact_str(&line.audience) == user.audience)
-            {
+            let audiences = || user.ceiling_audiences.iter().chain([&user.audience]);
+            let accepts = |line: &TrustedIssuer| {
+                redact_str(&line.url) == user.issuer
+                    && audiences().any(|it| redact_str(&line.audience) == *it)
+            };
+            if settings.revoke_at_expiry && self.behalf.on_expiry == Some(OnExpiry::Record) {
+                return Err("a ceiling requires a user, yet the run could outlive its token".into());
+            } else if !all_accept(trust, |layer| &layer.issuers, accepts) {
                 let (issuer, audience) = (display_safe(&user.issuer), display_safe(&user.audience));
                 return Err(format!("the run's rules do not trust the issuer {issuer} for {audience}"));
             }

@@ -26,6 +26,7 @@ fn run_for_user(host: &Host, expires: u64, on_expiry: OnExpiry) -> Run {
         subject: "user-7".into(),
         expires,
         token_sha256: sha256_hex(b"token"),
+        ..VerifiedUser::default()
     };
     let agent = Agent {
         spiffe_id: Some("spiffe://example.org/a".into()),
@@ -79,6 +80,12 @@ fn a_stream_keeps_to_the_user_and_agent_of_its_start() {
             1,
             "do not trust the issuer",
         ),
+        (
+            r#""trust":["#,
+            r#""trust":[{"issuers":[{"url":"https://id.example","audience":"b"}]},"#,
+            1,
+            "do not trust",
+        ),
         ("spiffe://example.org/", "spiffe://example.org.other/", 1, "do not trust the domain"),
         (r#""user":{"#, r#""other":{"#, 1, "require a verified user"),
         (r#""subject":"user-7""#, r#""subject":"""#, 1, "incomplete"),
@@ -103,6 +110,8 @@ fn an_expiry_is_recorded_and_nothing_is_allowed_long_after_it() {
         run.finish()
     };
     host.passes(&reading("/usr/lib/a", OnExpiry::Record));
+    let bound = |line: &str| line.replace(r#""require_user":"#, r#""revoke_at_expiry":true,"require_user":"#);
+    assert_has(failure_if(&host, &reading("/usr/lib/a", OnExpiry::Record), bound), "could outlive");
     host.passes(&reading("/etc/shadow", OnExpiry::Revoke));
     assert_has(host.failure(&reading("/usr/lib/a", OnExpiry::Revoke)), "allowed after");
 

@@ -12,13 +12,31 @@ const NAMES: &str = "GCONV_PATH GLIBC_TUNABLES OPENSSL_CONF OPENSSL_ENGINES OPEN
     CLASSPATH JAVA_TOOL_OPTIONS JDK_JAVA_OPTIONS _JAVA_OPTIONS DOTNET_STARTUP_HOOKS \
     LUA_PATH LUA_CPATH PHPRC PHP_INI_SCAN_DIR TCLLIBPATH";
 
-/// Why a confined program may not start with this environment, if it may not. Runtimes look for code beneath
-/// `HOME` too, so that must be the run's own.
-pub fn code_in<'a>(mut entries: impl Iterator<Item = &'a [u8]>, home: &[u8]) -> Option<String> {
-    let moved_home =
-        |entry: &[u8]| entry.strip_prefix(b"HOME=").filter(|it| *it != home).map(|_| &b"HOME"[..]);
-    let name = display_safe(entries.find_map(|entry| naming_code(entry).or(moved_home(entry)))?);
+/// These name commands, or places where settings and modules are looked for. People set them, so the values with
+/// which the run started may stay.
+const STEADY: &str = "HOME XDG_CONFIG_HOME EDITOR VISUAL PAGER MANPAGER BROWSER LESSOPEN LESSCLOSE SSH_ASKPASS \
+    TAR_OPTIONS GIT_EDITOR GIT_SEQUENCE_EDITOR GIT_PAGER GIT_ASKPASS GIT_SSH GIT_SSH_COMMAND GIT_PROXY_COMMAND \
+    GIT_EXTERNAL_DIFF GIT_EXEC_PATH GIT_DIR GIT_COMMON_DIR GIT_TEMPLATE_DIR GIT_ALLOW_PROTOCOL";
+const STEADY_PREFIX: &[u8] = b"GIT_CONFIG";
+/// How agents switch pagers, editors and settings off.
+const INERT: [&[u8]; 6] = [b"", b"true", b"false", b"cat", b":", b"/dev/null"];
+
+/// Why a confined program may not start with this environment, if it may not. `original` is the run's own.
+pub fn code_in<'a>(mut entries: impl Iterator<Item = &'a [u8]>, original: &[Vec<u8>]) -> Option<String> {
+    let changed = |entry| naming_command(entry).filter(|_| !original.iter().any(|own| own == entry));
+    let name = display_safe(entries.find_map(|entry| naming_code(entry).or_else(|| changed(entry)))?);
     Some(format!("{name} in its environment names code; launch it without"))
+}
+
+fn naming_command(entry: &[u8]) -> Option<&[u8]> {
+    let (name, value) = entry.split_at(entry.iter().position(|&byte| byte == b'=')?);
+    let is_listed =
+        name.starts_with(STEADY_PREFIX) || STEADY.split_whitespace().any(|it| it.as_bytes() == name);
+    // Taken as a folder or a file, `true` would be one in the launcher's working folder.
+    let is_command =
+        [&b"EDITOR"[..], b"VISUAL", b"PAGER", b"ASKPASS"].iter().any(|ending| name.ends_with(ending));
+    let is_inert = INERT.contains(&&value[1..]) && (is_command || value == b"=/dev/null" && name != b"HOME");
+    (is_listed && !is_inert && name != b"GIT_CONFIG_NOSYSTEM").then_some(name)
 }
 
 /// The variable's name, if this `NAME=VALUE` names code.
@@ -40,6 +58,22 @@ fn naming_code(entry: &[u8]) -> Option<&[u8]> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_variable_that_names_a_command_keeps_the_runs_value() {
+        let original = ["HOME=/home/a", "EDITOR=vi"].map(Vec::from);
+        let is_refused = |entry: &str| code_in([entry.as_bytes()].into_iter(), &original).is_some();
+        for entry in
+            ["HOME=/home/a", "EDITOR=vi", "GIT_PAGER=cat", "GIT_CONFIG_GLOBAL=/dev/null", "GIT_TRACE=1"]
+        {
+            assert!(!is_refused(entry), "{entry}");
+        }
+        for entry in
+            ["HOME=", "EDITOR=vi -c x", "GIT_CONFIG_KEY_0=core.fsmonitor", "GIT_DIR=true", "GIT_SSH=./a"]
+        {
+            assert!(is_refused(entry), "{entry}");
+        }
+    }
 
     #[test]
     fn only_variables_that_load_code_count() {

@@ -61,7 +61,7 @@ impl Request<'_> {
             Some(format!("sub-agents nest {MAX_DEPTH} deep at most"))
         } else if declared.confined {
             let environment = self.read_strings(environment)?;
-            let in_environment = code_in(environment.iter().map(Vec::as_slice), &subjects.home);
+            let in_environment = code_in(environment.iter().map(Vec::as_slice), &subjects.environment);
             in_environment.or_else(|| self.obstacle_to_confining(declared, rule, &stages[stage..]))
         } else {
             None
@@ -96,7 +96,7 @@ impl Request<'_> {
         let Some(subjects) = &self.run.subjects else { return false };
         // Another thread may have changed the environment since we read it.
         let recheck = || match self.caller.contents("environ") {
-            Ok(entries) => code_in(entries.split(|&byte| byte == 0), &subjects.home),
+            Ok(entries) => code_in(entries.split(|&byte| byte == 0), &subjects.environment),
             Err(errno) => Some(format!("its environment cannot be read: {errno}")),
         };
         let obstacle = starting.is_confined().then(recheck).flatten();

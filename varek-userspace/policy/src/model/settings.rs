@@ -24,6 +24,9 @@ pub struct Settings {
     /// Only a run with a verified user may start.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub require_user: bool,
+    /// A ceiling requires that, so no run may outlive its user's token.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub revoke_at_expiry: bool,
     /// Of each layer that has such lines: the policy's, then the ceilings'.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub trust: Vec<Trust>,
