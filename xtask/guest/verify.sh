@@ -58,7 +58,8 @@ only_the_dynamic_binary_loads_name_service_modules() {
     echo 'passwd: loud files' >/etc/nsswitch.conf
     cd /home/dev/project
     "$from_git" run --run-as dev --backend notify -- true 2>&1 | grep 'module loaded'
-    [ "$(varek run --run-as dev --backend notify -- true 2>&1 | grep -c 'module loaded')" = 0 ]
+    output=$(varek run --run-as dev --backend notify -- true 2>&1)
+    [[ $output != *'module loaded'* ]]
     rm /usr/lib/libnss_loud.so.2
 }
 
