@@ -58,3 +58,12 @@ fn a_stated_limit_is_in_force_or_the_run_is_refused() {
         }
     });
 }
+
+#[test]
+fn a_stopped_warden_still_ends_its_run_on_time() {
+    on_each_backend(|site| {
+        let agent = site.agent(if varek_tests::in_vm() { "limit time 5s" } else { "limit time 2s" });
+        agent.signal(nix::sys::signal::Signal::SIGSTOP);
+        assert_eq!(agent.close().stream().event("limit_hit").text("limit"), "time");
+    });
+}

@@ -225,7 +225,6 @@ impl Walk<'_> {
         Ok(match class {
             Class::Open(source) => self.open_is_routed(source)?,
             Class::Change => self.placement.changes,
-            Class::Rename => self.placement.changes || self.placement.renames,
             Class::Lookup => self.placement.lookups,
             Class::Probe => self.placement.probes,
             Class::Launch => self.placement.launches,

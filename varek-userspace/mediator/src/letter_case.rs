@@ -45,6 +45,7 @@ fn denied_paths(solver: &Solver) -> Vec<(&[u8], Kind)> {
 }
 
 fn allows(solver: &Solver, kind: Kind, path: &[u8]) -> bool {
+    let solver = solver.approved().unwrap_or(solver);
     let is_satisfied = |question| solver.decide(&question).verdict == Verdict::Satisfied;
     match kind {
         Kind::Exec => is_satisfied(Question::Exec { path, argv: &[], first: false }),

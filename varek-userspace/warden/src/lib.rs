@@ -3,6 +3,7 @@
 //! [`run`] loads the policy, picks a backend, builds the sandbox and opens the stream before it lets the command go.
 //! While the command runs, the mediator's threads and the ring's reader hand their decisions to one scribe.
 
+mod alarm;
 mod aliases;
 mod approvals;
 mod backend;

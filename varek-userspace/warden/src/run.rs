@@ -49,8 +49,11 @@ pub fn run(request: &Request) -> Result<Ended, Error> {
     request.make_folders();
     let output =
         opened.limits.output.map(Diverted::new).transpose().map_err(Error::during("count the output"))?;
+    let time_limit = opened.limits.time;
     let (paused, live, mediator) =
         assemble(request, spec, Arc::new(rules), opened, lease.nest(), daemon, egress)?;
+    let deadline = time_limit.map(|millis| varek_identity::now().saturating_add(millis / 1000 + 1));
+    let _alarms = deadline.map(crate::alarm::wake_from).transpose().map_err(Error::during("set a timer"))?;
     let backend = live.backend();
     let door = Door::open(&request.sources.places, live.scribe.desk().stream.run_id())?;
     let has_landlock = matches!(paused.isolation().landlock, Landlock::Enforced { .. });

@@ -54,7 +54,6 @@ pub enum Treatment {
 pub enum Class {
     Open(OpenFlags),
     Change,
-    Rename,
     Lookup,
     Probe,
     Launch,

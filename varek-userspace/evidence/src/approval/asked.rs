@@ -107,8 +107,17 @@ impl Asked {
             return None;
         }
         let (mut word, mut names, mut arguments) = (0, &[][..], &[][..]);
+        let is_numeric = |id: &RuleId| {
+            checker.layers().rule(*id).is_some_and(|rule| rule.kind == varek_policy::Kind::Address)
+        };
+        let mut object = resolved.to_vec();
         match *question {
             Question::Open { flags, .. } => word = flags,
+            // The proxy's record names a host. Its address matters only to a rule that asks about addresses.
+            Question::Dial { .. } if action == Action::Proxy && !rules.iter().any(is_numeric) => {}
+            Question::Dial { address, names: holders } if action == Action::Proxy => {
+                (object, names) = (address.to_string().into(), holders);
+            }
             Question::Dial { names: holders, .. } => names = holders,
             Question::Exec { argv, .. } => arguments = argv,
             _ => {}
@@ -122,7 +131,7 @@ impl Asked {
             _ if also_reveals => Effect::ReadWrite,
             _ => Effect::of(action, word),
         };
-        let (resolved, names, arguments) = (resolved.into(), names.into(), arguments.into());
+        let (resolved, names, arguments) = (object, names.into(), arguments.into());
         Some(Self { action, effect, resolved, names, flags: word, arguments, rules })
     }
 

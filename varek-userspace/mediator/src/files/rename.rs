@@ -21,9 +21,6 @@ impl Request<'_> {
         if how & !(libc::RENAME_NOREPLACE | libc::RENAME_WHITEOUT) != 0 && how != libc::RENAME_EXCHANGE {
             return Err(Errno::EINVAL);
         }
-        if self.is_for_the_hooks(old, how) {
-            return Ok(Reply::PassOn);
-        }
         let (old, old_target) = self.entry_operand(old.0, old.1)?;
         let (new, new_target) = self.entry_operand(new.0, new.1)?;
         // The verdict depends on whether a name holds a folder, a link or a file, and the kernel goes by the name.
@@ -31,9 +28,6 @@ impl Request<'_> {
         let (moved, displaced) = check_as_the_kernel_does(&old, &new, how)?;
 
         let in_view = self.moves_folder_in_view(&old, &moved, how);
-        if !in_view && !self.run.placement.changes {
-            return Ok(Reply::PassOn);
-        }
 
         let words = if exchange { [flags::EXCHANGE; 2] } else { [flags::RENAME_FROM, flags::RENAME_TO] };
         let from = self.entry_claim(Action::RenameFrom, &old_target, &old, words[0])?;

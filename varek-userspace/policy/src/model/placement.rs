@@ -25,7 +25,7 @@ pub struct Placement {
     /// Signals, and the other calls that aim at a process. Only confined sub-agents need these kept apart.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub signals: bool,
-    /// Renames, in a disposable run. Without `changes`, the mediator takes only those of a folder in the view.
+    /// With `changes`, in a disposable run: the mediator also moves the folders that overlayfs cannot.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub renames: bool,
 }
@@ -40,6 +40,6 @@ pub struct FlagMatch {
 impl Placement {
     /// Whether the run needs the tracer, to restart interrupted file calls and to confirm launches.
     pub fn needs_tracer(&self) -> bool {
-        !self.opens.is_empty() || self.changes || self.renames || self.lookups || self.probes || self.launches
+        !self.opens.is_empty() || self.changes || self.lookups || self.probes || self.launches
     }
 }

@@ -5,23 +5,18 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, Scope};
 use std::time::Duration;
 
-use nix::sys::signal::{SigEvent, SigevNotify, Signal};
-use nix::sys::time::TimeSpec;
-use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
-use nix::time::ClockId;
 use nix::unistd::geteuid;
 use serde_json::json;
 use varek_evidence::{EXPIRED, OnExpiry, now_ns};
 use varek_identity::now;
 
+use crate::alarm::wake_from;
 use crate::control::Order;
 use crate::orders::Steering;
 use crate::scribe::Scribe;
 
 /// A sleep does not follow the clock through a suspension or a step, so no sleep is longer.
 const LONGEST_SLEEP: Duration = Duration::from_millis(500);
-/// A stop discards a waiting `SIGCONT`, after which a periodic timer never fires again. So each has its own.
-const ALARMS: u64 = 8;
 
 /// Dropping it ends the watch.
 pub(crate) struct ExpiryWatch {
@@ -70,18 +65,6 @@ fn lasts_until(time: u64, ended: &Receiver<()>) -> bool {
         }
     }
     now() >= time
-}
-
-/// An agent on a terminal can stop its warden by stopping itself, while its other processes go on. So the kernel is
-/// told to continue the warden, at that second and the next few.
-fn wake_from(time: u64) -> nix::Result<Vec<Timer>> {
-    let alarm = |second| {
-        let event = SigEvent::new(SigevNotify::SigevSignal { signal: Signal::SIGCONT, si_value: 0 });
-        let mut timer = Timer::new(ClockId::CLOCK_REALTIME, event)?;
-        let when = Expiration::OneShot(TimeSpec::from_duration(Duration::from_secs(second)));
-        timer.set(when, TimerSetTimeFlags::TFD_TIMER_ABSTIME).map(|()| timer)
-    };
-    (time..time + ALARMS).map(alarm).collect()
 }
 
 /// What the user should hear at the run's end.
