@@ -83,6 +83,22 @@ fn a_request_or_an_mcp_call_waits_alone_and_a_refusal_names_its_rule() {
 }
 
 #[test]
+fn an_approval_of_a_names_address_does_not_lift_its_request_rules() {
+    on_the_host(|site| {
+        let world = World::new(site);
+        let rules = "proxy inspect\nask host allowed.example.com:80\nask host 192.0.2.0/24";
+        let live = start(
+            &world,
+            rules,
+            "refused --resolve allowed.example.com:80:192.0.2.10 http://allowed.example.com/hello",
+        );
+        site.answer(&live.launch, &["approve"]);
+        assert!(!live.finish().find("net.request", "/hello").allowed());
+        world.never_saw(&["GET"]);
+    });
+}
+
+#[test]
 fn repeats_of_an_approved_mcp_call_must_have_its_arguments() {
     on_the_host(|site| {
         let world = World::new(site);

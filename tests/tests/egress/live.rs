@@ -119,6 +119,7 @@ fn without_the_egress_process_only_numeric_rules_reach_out() {
         let live = Live::start(&world, rules, script);
         kill(live.egress().unwrap(), Signal::SIGKILL).unwrap();
         live.await_record("egress_lost");
+        live.reload(&format!("deny host refused.example.com\n{rules}")).exited(1).said("lost its resolver");
         live.finish();
         assert_eq!(world.log("web.log").matches("GET").count(), 3);
     });

@@ -142,22 +142,16 @@ fn a_refused_request_is_told_its_rule_and_a_dry_run_only_records_it() {
 }
 
 #[test]
-fn a_port_that_has_asked_the_resolver_cannot_be_taken_by_another_party() {
+fn a_denied_name_that_cannot_be_looked_up_is_recorded_and_told() {
     on_the_host(|site| {
-        let code = "import socket
-resolver = next(line.split()[1] for line in open('/etc/resolv.conf') if line.startswith('nameserver'))
-for port in 54, 53:
-    with socket.socket(type=socket.SOCK_DGRAM) as asker:
-        asker.connect((resolver, port))
-        source = asker.getsockname()
-    try:
-        socket.socket(type=socket.SOCK_DGRAM).bind(source)
-        print('free')
-    except OSError:
-        print('kept')";
         let world = World::new(site);
-        let run = world.run(&format!("{NAMES}\nallow exec /usr/bin/true subagent=tool confined"));
-        assert_eq!(run.output(&["/usr/bin/python3", "-Ic", code]).exited(0).stdout, "free\nkept\n");
+        let run = site.run(&World::policy("deny host refused.example.com\nallow host 192.0.2.0/24"));
+        // A connect waits for the first lookups.
+        let run = run.under(&world.entrance().iter().map(String::as_str).collect::<Vec<_>>()).with_summary();
+        let run =
+            run.options(&["--dns-server", "192.0.2.53:9"]).output(&["curl", "-s", "http://192.0.2.10/hello"]);
+        let run = world.audited(run).said("refused.example.com could not be looked up");
+        assert_eq!(run.stream().event("resolution_failed").text("name"), "refused.example.com");
     });
 }
 

@@ -115,7 +115,7 @@ impl<'a> World<'a> {
         run
     }
 
-    fn entrance(&self) -> Vec<String> {
+    pub fn entrance(&self) -> Vec<String> {
         let user = if is_root() { "" } else { "--user --preserve-credentials" };
         let line = format!("nsenter --target {} --net {user}", self.servers[0].id());
         line.split_whitespace().map(String::from).collect()

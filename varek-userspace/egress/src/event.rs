@@ -25,6 +25,11 @@ pub enum Event {
         generation: u64,
         dynamic: bool,
     },
+    /// The first lookup of a denied name failed, so no address is refused for its sake until one succeeds.
+    DeniedNameUnknown {
+        name: String,
+        why: String,
+    },
     DnsQuestion(DnsQuestion),
     SyntheticAddress {
         name: String,

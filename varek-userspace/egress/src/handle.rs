@@ -2,7 +2,7 @@
 
 use std::io::{self, BufReader, IoSlice};
 use std::net::{Shutdown, SocketAddr, TcpListener, UdpSocket};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
+use crate::names::{AskerKey, read_marks};
 use crate::wire::{self, Order, Report};
 use crate::{Answer, Caller, Config, Event, Ready, Resolutions, Subject, lock};
 
@@ -40,6 +41,7 @@ pub struct Egress {
     /// The reports' socket, whose other direction carries descriptors.
     descriptors: UnixStream,
     resolutions: Arc<Resolutions>,
+    asker_key: AskerKey,
     child: Mutex<Child>,
 }
 
@@ -56,13 +58,15 @@ impl Egress {
     pub fn start(mut command: Command, config: Config) -> Result<(Self, Ready, Events), Error> {
         let (orders, their_orders) = UnixStream::pair()?;
         let (reports, their_reports) = UnixStream::pair()?;
+        let asker_key = AskerKey::new()?;
         let descriptors = reports.try_clone()?;
         // In a group of its own, the terminal's signals are not for it.
         command.stdin(OwnedFd::from(their_orders)).stdout(OwnedFd::from(their_reports)).process_group(0);
         let child = Mutex::new(command.spawn()?);
         drop(command);
         let (orders, resolutions) = (Arc::new(Mutex::new(orders)), Arc::<Resolutions>::default());
-        let egress = Self { orders: orders.clone(), descriptors, resolutions: resolutions.clone(), child };
+        let egress =
+            Self { orders: orders.clone(), descriptors, resolutions: resolutions.clone(), asker_key, child };
         let mut events = Events { reports: BufReader::with_capacity(1 << 16, reports), orders, resolutions };
         egress.order(&Order::Start(Box::new(config)))?;
         match wire::receive(&mut events.reports)? {
@@ -73,7 +77,12 @@ impl Egress {
 
     /// Call it once, or never for a run that has no network of its own.
     pub fn serve(&self, Sockets { stub, proxy, diag }: Sockets) -> Result<(), Error> {
-        self.order_with(&Order::Serve, &[stub.as_raw_fd(), proxy.as_raw_fd(), diag.as_raw_fd()])
+        read_marks(&stub)?;
+        let sockets = [stub.as_raw_fd(), proxy.as_raw_fd(), diag.as_raw_fd()];
+        let (byte, rights) = ([IoSlice::new(b"!")], [ControlMessage::ScmRights(&sockets)]);
+        sendmsg::<()>(self.descriptors.as_raw_fd(), &byte, &rights, MsgFlags::MSG_NOSIGNAL, None)
+            .map_err(io::Error::from)?;
+        self.order(&Order::Serve(self.asker_key.clone()))
     }
 
     /// Announces a socket's connection to the proxy. Call it just before or just after connecting. A connection that
@@ -83,10 +92,10 @@ impl Egress {
         self.order(&Order::Connection { cookie, destination, caller })
     }
 
-    /// Says whose datagram socket this is, once it has its port. A wildcard's name is looked up for an unknown asker
+    /// Says whose datagram socket this is. A wildcard's name is looked up for an unknown asker
     /// only if every subject may reach it. This is needed only in runs with sub-agents.
     pub fn register_asker(&self, socket: BorrowedFd, caller: Caller) -> Result<(), Error> {
-        self.order_with(&Order::Asker(caller), &[socket.as_raw_fd()])
+        Ok(self.asker_key.mark(socket, caller)?)
     }
 
     pub fn answer(&self, ask: u64, answer: Answer) -> Result<(), Error> {
@@ -117,15 +126,6 @@ impl Egress {
 
     fn order(&self, order: &Order) -> Result<(), Error> {
         Ok(wire::send(&lock(&self.orders), order)?)
-    }
-
-    /// Under one hold of the lock, so that orders and descriptors arrive in the same order.
-    fn order_with(&self, order: &Order, descriptors: &[RawFd]) -> Result<(), Error> {
-        let orders = lock(&self.orders);
-        let (byte, rights) = ([IoSlice::new(b"!")], [ControlMessage::ScmRights(descriptors)]);
-        sendmsg::<()>(self.descriptors.as_raw_fd(), &byte, &rights, MsgFlags::MSG_NOSIGNAL, None)
-            .map_err(io::Error::from)?;
-        Ok(wire::send(&orders, order)?)
     }
 }
 

@@ -16,7 +16,7 @@ use nix::unistd::{self, Gid, Uid};
 use tokio::sync::{Notify, mpsc};
 use varek_sys::diag::Diag;
 
-use crate::names::{self, Lookup, Names};
+use crate::names::{self, AskerKey, Lookup, Names};
 use crate::proxy::{self, Asks, Connections, Inspector};
 use crate::rules::Rules;
 use crate::secrets::{Credentials, Fetcher, Tokens, Way, keep_leases};
@@ -29,7 +29,7 @@ const NOBODY: u32 = 65534;
 const LAST_RITES: Duration = Duration::from_secs(5);
 /// Two sockets, a pipe in each direction, and under `ask` rules a copy of one socket.
 const DESCRIPTORS_PER_CONNECTION: u64 = 7;
-const SPARE_DESCRIPTORS: u64 = 256 + names::MAX_ASKERS as u64;
+const SPARE_DESCRIPTORS: u64 = 256;
 
 /// The whole life of the process that [`crate::Egress::start`] launches.
 pub fn main() -> ExitCode {
@@ -132,7 +132,7 @@ fn run() -> Result<(), Failure> {
 }
 
 async fn obey(shared: &Arc<Shared>, orders: BufReader<UnixStream>) -> Result<(), Failure> {
-    let mut orders = listen(shared.clone(), orders)?;
+    let mut orders = listen(orders)?;
     let (mut names, leases) =
         (tokio::spawn(names::maintain(shared.clone())), tokio::spawn(keep_leases(shared.clone())));
     loop {
@@ -140,10 +140,10 @@ async fn obey(shared: &Arc<Shared>, orders: BufReader<UnixStream>) -> Result<(),
             order = orders.recv() => order,
             () = shared.reporter.lost.notified() => None,
         };
-        let Some((order, descriptors)) = order else { return Ok(()) };
+        let Some(order) = order else { return Ok(()) };
         match order {
-            Order::Start(_) | Order::Asker(_) => return Err("it got an order out of place".into()),
-            Order::Serve => serve(shared, descriptors)?,
+            Order::Start(_) => return Err("it was started twice".into()),
+            Order::Serve(key) => serve(shared, key)?,
             Order::Connection { cookie, destination, caller } => {
                 shared.connections.announce(cookie, destination, caller);
             }
@@ -174,27 +174,11 @@ async fn obey(shared: &Arc<Shared>, orders: BufReader<UnixStream>) -> Result<(),
 }
 
 /// Reads orders on a thread of its own, so that the warden can write while this process waits to report.
-fn listen(
-    shared: Arc<Shared>,
-    mut socket: BufReader<UnixStream>,
-) -> io::Result<mpsc::UnboundedReceiver<(Order, Vec<OwnedFd>)>> {
+fn listen(mut socket: BufReader<UnixStream>) -> io::Result<mpsc::UnboundedReceiver<Order>> {
     let (sender, receiver) = mpsc::unbounded_channel();
     std::thread::Builder::new().spawn(move || {
-        let descriptors = |most| {
-            let received = varek_sys::descriptors::receive(shared.reporter.socket.as_fd(), &mut [0], most);
-            received.map(|(_, descriptors)| descriptors).unwrap_or_default()
-        };
         while let Ok(Some(order)) = wire::receive(&mut socket) {
-            match order {
-                // Taken here, so that no queue of sockets can build up.
-                Order::Asker(caller) => {
-                    descriptors(1)
-                        .into_iter()
-                        .for_each(|socket| shared.names.askers.add(socket.into(), caller));
-                }
-                Order::Serve => _ = sender.send((order, descriptors(3))),
-                order => _ = sender.send((order, Vec::new())),
-            }
+            let _ = sender.send(order);
         }
         drop(sender);
         std::thread::sleep(LAST_RITES);
@@ -203,13 +187,14 @@ fn listen(
     Ok(receiver)
 }
 
-fn serve(shared: &Arc<Shared>, sockets: Vec<OwnedFd>) -> Result<(), Failure> {
+fn serve(shared: &Arc<Shared>, key: AskerKey) -> Result<(), Failure> {
+    let (_, sockets) = varek_sys::descriptors::receive(shared.reporter.socket.as_fd(), &mut [0], 3)?;
     let [stub, proxy, diag] =
         <[OwnedFd; 3]>::try_from(sockets).map_err(|_| "the run's sockets did not arrive")?;
     let (stub, proxy) = (std::net::UdpSocket::from(stub), std::net::TcpListener::from(proxy));
     stub.set_nonblocking(true)?;
     proxy.set_nonblocking(true)?;
-    tokio::spawn(names::stub::serve(shared.clone(), stub.try_into()?));
+    tokio::spawn(names::stub::serve(shared.clone(), stub.try_into()?, key));
     tokio::spawn(proxy::serve(shared.clone(), proxy.try_into()?, Diag::new(diag)));
     Ok(())
 }

@@ -15,6 +15,8 @@ pub struct Rules {
     subjects: Vec<(Judge, Option<Judge>)>,
     /// Every name that a rule spells out.
     pub exact_names: BTreeSet<String>,
+    /// Those of them that no rule allows.
+    pub denied_names: BTreeSet<String>,
     /// A port from each range that the rules tell apart.
     pub ports: BTreeSet<u16>,
 }
@@ -43,6 +45,14 @@ pub struct Permit<C> {
 }
 
 impl<C> Permit<C> {
+    /// Whether a rule that asks about addresses stops it.
+    pub fn asks_by_address(&self) -> bool {
+        let steps =
+            self.certificates.iter().flat_map(|certificate| self.layers.0.iter().zip(&certificate.steps));
+        let mut rules = steps.filter_map(|(layer, step)| layer.rules.get(step.as_ref()?.rule as usize));
+        rules.any(|rule| rule.options.ask && rule.kind == Kind::Address)
+    }
+
     /// The rule by which each layer allows the first question.
     pub fn rules(&self) -> impl Iterator<Item = (Role, &Rule)> {
         let steps = self.layers.0.iter().zip(&self.certificates[0].steps);
@@ -52,14 +62,21 @@ impl<C> Permit<C> {
 
 impl Rules {
     pub fn new(subjects: Vec<Subject>, proxy: Option<&Proxy>) -> Self {
-        let exact_names =
+        let exact_names: BTreeSet<_> =
             subjects.iter().flat_map(|subject| subject.layers.exact_names()).map(String::from).collect();
+        let mut denied_names = exact_names.clone();
+        for rule in subjects.iter().flat_map(|subject| subject.layers.rules()).filter(|rule| rule.may_allow())
+        {
+            if let Some(HostName::Exact(name)) = &rule.options.host {
+                denied_names.remove(name);
+            }
+        }
         let judges = |subject: Subject| (Judge::new(subject.layers), subject.enforced.map(Judge::new));
         let subjects = Vec::from_iter(subjects.into_iter().map(judges));
         let proxied = proxy.map_or(&[][..], |proxy| &proxy.ports);
         let ranges = subjects.iter().flat_map(|(judge, _)| judge.checker.port_ranges(proxied)).flatten();
         let ports = ranges.map(|ports| 1.max(*ports.start())).collect();
-        Self { subjects, exact_names, ports }
+        Self { subjects, exact_names, denied_names, ports }
     }
 
     pub fn subjects(&self) -> std::ops::Range<usize> {

@@ -7,21 +7,20 @@ use std::os::unix::net::UnixStream;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::names::AskerKey;
 use crate::{Answer, Caller, Config, Event, Ready, Subject};
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
     Start(Box<Config>),
     /// Comes with the three [`crate::Sockets`]. Descriptors wait on the reports' socket.
-    Serve,
+    Serve(AskerKey),
     /// `cookie` is that of the caller's socket.
     Connection {
         cookie: u64,
         destination: SocketAddr,
         caller: Caller,
     },
-    /// Comes with the caller's socket.
-    Asker(Caller),
     /// The warden's view holds every resolution up to this generation.
     Seen(u64),
     Reload(Vec<Subject>),

@@ -21,6 +21,8 @@ pub struct Entry {
     pub addresses: Vec<IpAddr>,
     pub failure: Option<String>,
     pub expires: Option<Instant>,
+    /// Its addresses outlast any failure, since they only refuse.
+    pub is_kept: bool,
     /// When the last good answer stopped being fresh.
     stale_since: Option<Instant>,
     lingering: Vec<(IpAddr, Instant)>,
@@ -54,7 +56,7 @@ impl Entry {
 
     pub fn age(&mut self, now: Instant) {
         self.lingering.retain(|(_, until)| now < *until);
-        if self.stale_since.is_some_and(|since| now >= since + GRACE) {
+        if !self.is_kept && self.stale_since.is_some_and(|since| now >= since + GRACE) {
             self.addresses.clear();
         }
     }
@@ -87,6 +89,10 @@ fn addresses_expire_linger_and_go() {
 
     entry.update(Err("down".into()), at(3630));
     assert_eq!(entry.held(), (vec![two], vec![]));
+    entry.is_kept = true;
+    entry.update(Err("down".into()), at(3930));
+    assert_eq!(entry.held(), (vec![two], vec![]));
+    entry.is_kept = false;
     entry.update(Err("down".into()), at(3930));
     assert_eq!(entry.held(), (vec![], vec![]));
 }

@@ -14,6 +14,8 @@ use tokio::time::timeout;
 const ATTEMPTS: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_ALIASES: usize = 16;
+/// Of each family, in one answer.
+const MAX_KEPT: usize = 64;
 /// Of each family. So many fit a 512-byte answer for the longest name.
 const MAX_ADDRESSES: usize = 8;
 
@@ -126,6 +128,7 @@ fn addresses(name: &Name, answer: &Message) -> Found {
             _ => break,
         }
     }
+    found.addresses.truncate(MAX_KEPT);
     found
 }
 

@@ -17,8 +17,7 @@ use tokio::task::JoinSet;
 use varek_evidence::Reason;
 use varek_policy::Rule;
 
-use self::askers::Askers;
-pub use self::askers::MAX_ASKERS;
+pub use self::askers::{AskerKey, read_marks};
 use self::budget::Budgets;
 use self::entry::Entry;
 pub use self::lookup::Lookup;
@@ -42,7 +41,6 @@ pub struct Names {
     generation: AtomicU64,
     /// The last generation that is in the warden's view.
     pub seen: watch::Sender<u64>,
-    pub askers: Askers,
 }
 
 /// What a question cost its wildcard.
@@ -68,7 +66,6 @@ impl Names {
             budgets: Mutex::default(),
             generation: AtomicU64::new(0),
             seen: watch::Sender::new(0),
-            askers: Askers::default(),
         }
     }
 
@@ -122,6 +119,7 @@ pub async fn resolve(
             return Err(Refusal::revoked());
         }
         let found = shared.names.lookup.find(name).await.map_err(|error| error.to_string());
+        entry.is_kept = shared.rules().denied_names.contains(name);
         entry.update(found, Instant::now());
         tell(shared, name, &mut entry)?;
     }
@@ -185,7 +183,12 @@ async fn keep_fresh(shared: Arc<Shared>, name: String, turns: Arc<Semaphore>, un
     let mut untried = Some(untried);
     loop {
         let turn = turns.acquire().await;
-        let _ = resolve(&shared, &name, &[], |_| Ok(())).await;
+        let resolved = resolve(&shared, &name, &[], |_| Ok(())).await.ok();
+        let failure =
+            resolved.filter(|it| it.addresses.is_empty() && untried.is_some()).and_then(|it| it.failure);
+        if let Some(why) = failure.filter(|_| shared.rules().denied_names.contains(&name)) {
+            shared.reporter.note(Event::DeniedNameUnknown { name: name.clone(), why });
+        }
         drop((turn, untried.take()));
         let Ok(entry) = shared.names.entry(&name) else { return };
         let expires = entry.lock().await.expires;

@@ -1,6 +1,6 @@
 //! The resolver inside the run. It answers for allowed names, and asks nobody about the rest.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
@@ -12,21 +12,21 @@ use varek_policy::Question;
 
 use super::entry::is_ordinary;
 use super::lookup::of_family;
-use super::{Cost, charge, host_name, resolve, synthetic};
+use super::{AskerKey, Cost, charge, host_name, resolve, synthetic};
 use crate::refusal::Refusal;
 use crate::rules::Permit;
 use crate::shared::Shared;
-use crate::{DnsQuestion, Event};
+use crate::{Caller, DnsQuestion, Event};
 
 const TTL: u32 = 30;
 /// Questions that wait for a server. Further ones are dropped, as a busy resolver would.
 const MAX_WAITING: usize = 4096;
 
-pub async fn serve(shared: Arc<Shared>, socket: UdpSocket) {
+pub async fn serve(shared: Arc<Shared>, socket: UdpSocket, key: AskerKey) {
     let (socket, room) = (Arc::new(socket), Arc::new(Semaphore::new(MAX_WAITING)));
     let mut buffer = [0; 1500];
     loop {
-        let Ok((length, from)) = socket.recv_from(&mut buffer).await else { continue };
+        let Ok((length, from, caller)) = key.receive(&socket, &mut buffer).await else { continue };
         let (Ok(message), Ok(place)) =
             (Message::from_vec(&buffer[..length]), room.clone().try_acquire_owned())
         else {
@@ -35,7 +35,7 @@ pub async fn serve(shared: Arc<Shared>, socket: UdpSocket) {
         if message.message_type() == MessageType::Query {
             let (shared, socket) = (shared.clone(), socket.clone());
             tokio::spawn(async move {
-                if let Ok(bytes) = reply(&shared, &message, from).await.to_vec() {
+                if let Ok(bytes) = reply(&shared, &message, caller).await.to_vec() {
                     let _ = socket.send_to(&bytes, from).await;
                 }
                 drop(place);
@@ -44,24 +44,25 @@ pub async fn serve(shared: Arc<Shared>, socket: UdpSocket) {
     }
 }
 
-async fn reply(shared: &Shared, message: &Message, from: SocketAddr) -> Message {
+async fn reply(shared: &Shared, message: &Message, caller: Option<Caller>) -> Message {
     let mut reply = Message::error_msg(message.id(), message.op_code(), ResponseCode::FormErr);
     reply.set_recursion_desired(message.recursion_desired()).set_recursion_available(true);
     let ([query], OpCode::Query) = (message.queries(), message.op_code()) else { return reply };
     let name = query.name().to_lowercase().to_ascii();
     let asked = DnsQuestion {
         name: name.strip_suffix('.').unwrap_or(&name).into(),
+        caller,
         kind: query.query_type().to_string(),
         mono_ms: shared.started.elapsed().as_millis() as u64,
         ..DnsQuestion::default()
     };
     let (rules, mut waiting) = (shared.rules(), Waiting { shared, asked });
-    let mut answer = answer(shared, query, from, &mut waiting.asked).await;
+    let mut answer = answer(shared, query, &mut waiting.asked).await;
     let mut asked = std::mem::take(&mut waiting.asked);
     // The run may have been revoked, or its rules replaced, while the answer waited.
     if shared.is_revoked() || !Arc::ptr_eq(&rules, &shared.rules()) {
         asked.rule = None;
-        answer = reach(shared, &asked.name.clone(), from, &mut asked).and(answer);
+        answer = reach(shared, &asked.name.clone(), &mut asked).and(answer);
     }
     asked.reason = answer.as_ref().map_or_else(|refusal| refusal.reason, |_| Reason::DnsStub).name().into();
     asked.why = answer.as_ref().err().map(|refusal| refusal.detail.clone());
@@ -106,19 +107,9 @@ enum Answer {
     Failed,
 }
 
-async fn answer(
-    shared: &Shared,
-    query: &Query,
-    from: SocketAddr,
-    asked: &mut DnsQuestion,
-) -> Result<Answer, Refusal> {
+async fn answer(shared: &Shared, query: &Query, asked: &mut DnsQuestion) -> Result<Answer, Refusal> {
     let name = host_name(&asked.name).filter(|_| query.query_class() == DNSClass::IN).ok_or_else(refused)?;
-    if !shared.settings.subagents.is_empty()
-        && reach(shared, &name, from, &mut DnsQuestion::default()).is_err()
-    {
-        shared.names.askers.wait_for(from).await;
-    }
-    let (permit, proxied) = reach(shared, &name, from, asked)?;
+    let (permit, proxied) = reach(shared, &name, asked)?;
     let rules: Vec<_> = permit.rules().map(|(_, rule)| rule).collect();
     let mut note = |cost: Cost| (asked.new, asked.upstream) = (cost.new, cost.upstream);
     let v4 = match query.query_type() {
@@ -155,14 +146,12 @@ async fn answer(
 fn reach<'a>(
     shared: &Shared,
     name: &'a str,
-    from: SocketAddr,
     asked: &mut DnsQuestion,
 ) -> Result<(Permit<Question<'a>>, bool), Refusal> {
     if shared.is_revoked() {
         return Err(Refusal::revoked());
     }
-    let (rules, asker) = (shared.rules(), shared.names.askers.find(from));
-    asked.caller = asker;
+    let (rules, asker) = (shared.rules(), asked.caller);
     let subjects = asker.map_or(rules.subjects(), |asker| asker.subject..asker.subject + 1);
     let (mut best, mut everyone, mut refusal) = (None::<(Permit<_>, bool)>, true, refused());
     for subject in subjects {

@@ -171,6 +171,9 @@ fn judge_addresses(
     let asking = |permit: &Permit<Reach>| permit.asks.as_ref().map(|_| permit.certificates.clone());
     let chosen = permits.iter().min_by_key(|permit| permit.asks.is_some()).map(asking).ok_or(refused)?;
     permits.retain(|permit| asking(permit) == chosen);
+    if permits[0].asks_by_address() {
+        permits.truncate(1);
+    }
     Ok(permits)
 }
 

@@ -125,11 +125,11 @@ impl Inspection<'_> {
             draft.decision.action = Action::Mcp;
             whole = Some(self.read_call(draft, layers, &url, &mut head, &mut upload).await?);
         }
+        let asking = Asking { object: draft.decision.resolved.clone(), mcp: whole.is_some() };
         let tokens = &visit.shared.tokens;
-        if tokens.trusts(&url) {
+        if tokens.trusts(&url) && visit.judge(draft, asking.clone()).is_ok() {
             Box::pin(tokens.prepare(&url, &head.headers)).await;
         }
-        let asking = Asking { object: draft.decision.resolved.clone(), mcp: whole.is_some() };
         let (permit, limit) = loop {
             let permit = visit.judge(draft, asking.clone())?;
             let limit = limit(&permit, whole.is_some());

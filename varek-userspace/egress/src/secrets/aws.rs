@@ -139,7 +139,8 @@ fn default_profile(text: &str, wanted: &str) -> Option<String> {
 /// The instance's role, through version 2 of the metadata service.
 async fn role_keys(stores: &mut Stores, url: &str) -> Result<Keys, Failure> {
     const ROLES: &str = "/latest/meta-data/iam/security-credentials/";
-    let client = stores.any_client(url, None)?;
+    let client =
+        if url == INSTANCE_METADATA { stores.any_client(url, None) } else { stores.client(url, None) }?;
     let ask = async |method, path: &str, header, value: &[u8]| {
         let reply = client.send(client.request(method, path).header(header, value), String::new()).await?;
         match reply.status.is_success() {

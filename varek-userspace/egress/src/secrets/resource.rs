@@ -20,7 +20,7 @@ const REFETCH: Duration = Duration::from_secs(60);
 const FRESH: Duration = Duration::from_secs(3600);
 
 pub struct Resource {
-    issuers: Vec<Issuer>,
+    issuers: Vec<Arc<Issuer>>,
     fetcher: Fetcher,
 }
 
@@ -29,7 +29,7 @@ struct Issuer {
     /// With the time at which they were fetched.
     keys: Mutex<(Arc<KeySet>, Instant)>,
     /// When they were last asked for again. It is locked while they are, so that callers share one fetch.
-    asked: tokio::sync::Mutex<Option<Instant>>,
+    asked: Arc<tokio::sync::Mutex<Option<Instant>>>,
 }
 
 #[derive(Deserialize)]
@@ -66,7 +66,7 @@ impl Resource {
         fetcher.way.reaches_special = is_special;
         let issuer = |url: String| {
             let keys = Mutex::new((fetch_keys(&fetcher, &url)?, Instant::now()));
-            Ok(Issuer { url, keys, asked: None.into() })
+            Ok(Arc::new(Issuer { url, keys, asked: Arc::default() }))
         };
         Ok(Self { issuers: named.into_iter().map(issuer).collect::<Result<_, String>>()?, fetcher })
     }
@@ -83,17 +83,21 @@ impl Resource {
         if lock(&issuer.keys).1.elapsed() < FRESH && self.verify(token, |_| true) != Err(Flaw::UnknownKey) {
             return;
         }
-        let mut asked = issuer.asked.lock().await;
+        let mut asked = issuer.asked.clone().lock_owned().await;
         if asked.is_none_or(|when| when.elapsed() >= REFETCH) {
-            *asked = Some(Instant::now());
-            let (fetcher, url) = (self.fetcher.clone(), issuer.url.clone());
-            if let Ok(Ok(keys)) = tokio::task::spawn_blocking(move || fetch_keys(&fetcher, &url)).await {
-                *lock(&issuer.keys) = (keys, Instant::now());
-            }
+            let (fetcher, issuer) = (self.fetcher.clone(), issuer.clone());
+            // It runs to its end even if the client that brought the token leaves.
+            let refresh = move || {
+                if let Ok(keys) = fetch_keys(&fetcher, &issuer.url) {
+                    *lock(&issuer.keys) = (keys, Instant::now());
+                }
+                *asked = Some(Instant::now());
+            };
+            let _ = tokio::task::spawn_blocking(refresh).await;
         }
     }
 
-    fn issuer_of(&self, token: &str) -> Result<&Issuer, Flaw> {
+    fn issuer_of(&self, token: &str) -> Result<&Arc<Issuer>, Flaw> {
         let claimed = claimed_issuer(token)?;
         self.issuers.iter().find(|issuer| issuer.url == claimed).ok_or(Flaw::Issuer)
     }

@@ -172,22 +172,27 @@ fn a_lookup_is_recorded_though_the_run_ends_before_its_answer() {
 }
 
 #[test]
-fn an_asker_keeps_its_port_until_it_is_forgotten_and_loses_its_rights() {
+fn an_asker_is_known_by_its_mark_and_neither_by_its_port_nor_by_an_altered_mark() {
+    use nix::libc::{IP_OPTIONS, IPPROTO_IP};
+    use varek_sys::mediate::sockets::{option, set_option};
     let setup = Setup::new();
     setup.dns.set("a.wild.test", &["192.0.2.1"]);
-    let policy =
-        "allow host *.wild.test acknowledge=dns-channel\nallow exec /usr/bin/true subagent=tool confined";
-    let run = setup.start(policy);
-    let announced = || {
-        let socket = UdpSocket::bind("127.0.0.78:0").unwrap();
-        run.egress.register_asker(socket.as_fd(), AGENT).unwrap();
-        socket
-    };
-    let closed = announced().local_addr().unwrap();
-    let old = announced();
-    assert_eq!(run.ask_from(&old, "a.wild.test", A), "192.0.2.1");
-    assert!(UdpSocket::bind(closed).is_err(), "a known asker's port can be taken");
+    let run = setup.start(
+        "allow host *.wild.test acknowledge=dns-channel\nallow exec /usr/bin/true subagent=tool confined",
+    );
+    let agent = UdpSocket::bind("127.0.0.78:0").unwrap();
+    run.egress.register_asker(agent.as_fd(), AGENT).unwrap();
+    assert_eq!(run.ask_from(&agent, "a.wild.test", A), "192.0.2.1");
+    run.take(|event| matches!(event, Event::DnsQuestion(it) if it.caller == Some(AGENT)));
 
-    let new = (0..300).map(|_| announced()).last().unwrap();
-    assert_eq!([&new, &old].map(|socket| run.ask_from(socket, "a.wild.test", A)), ["192.0.2.1", NONE]);
+    let source = agent.local_addr().unwrap();
+    drop(agent);
+    let tool = UdpSocket::bind(source).unwrap();
+    assert_eq!(run.ask_from(&tool, "a.wild.test", A), NONE);
+    run.egress.register_asker(tool.as_fd(), Caller { subject: 1, ..AGENT }).unwrap();
+    let mut mark = [0; 40];
+    option(tool.as_fd(), IPPROTO_IP, IP_OPTIONS, &mut mark).unwrap();
+    assert_eq!(std::mem::take(&mut mark[8]), 1, "the subject lies elsewhere");
+    set_option(tool.as_fd(), IPPROTO_IP, IP_OPTIONS, &mark).unwrap();
+    assert_eq!(run.ask_from(&tool, "a.wild.test", A), NONE);
 }

@@ -137,6 +137,23 @@ fn a_new_key_is_fetched_but_unknown_ones_cannot_flood_the_issuer() {
 }
 
 #[test]
+fn a_client_that_leaves_does_not_cancel_the_fetch_of_a_new_key() {
+    let world = World::new();
+    let run = world.start(Setup::new(), "").unwrap();
+    world.publish(2);
+    let (token, before) = (world.token([2, 2], Value::Null), world.server.requests().len());
+    let stalled = world.documents.lock().unwrap();
+    let mut client = run.inspected("api.test", &world.server);
+    let head = format!("POST /mcp HTTP/1.1\r\nHost: {}\r\n{JSON}Authorization: Bearer {token}", client.host);
+    client.write(format!("{head}\r\nContent-Length: {}\r\n\r\n{READ}", READ.len())).unwrap();
+    eventually("the issuer is asked", || (world.server.requests().len() > before).then_some(()));
+    drop(client);
+    run.take(|event| matches!(event, varek_egress::Event::ProxyClose { .. }));
+    drop(stalled);
+    assert_eq!(world.status(&run, &token), 200);
+}
+
+#[test]
 fn metadata_that_does_not_fit_refuses_the_start_and_may_lie_at_the_root() {
     let world = World::new();
     let World { url, issuer, .. } = &world;

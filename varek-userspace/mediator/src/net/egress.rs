@@ -86,8 +86,8 @@ impl Request<'_> {
         }
         let dial = Question::Dial { address: to, names: &names };
         if is_proxied {
-            // A rule that asks about the address takes the connect from the proxy only by being answered.
-            let by_number = by_number && (!self.asks(&Question::Connect(to)) || self.asks(&dial));
+            // Whoever approves a name's address does not mean to lift the name's request rules.
+            let by_number = by_number && (names.is_empty() || !self.asks(&Question::Connect(to)));
             let is_direct = by_number && (!doors.is_dry || names.is_empty());
             match self.at_best(dial) {
                 Verdict::Unsatisfied => {}
@@ -169,7 +169,8 @@ impl Request<'_> {
         let egress = self.run.network.egress.as_ref().filter(|egress| egress.doors().resolver == Some(to))?;
         (!socket.is_stream() && self.run.subjects.is_some()).then(|| {
             sockets::connect(socket.as_fd(), address)?;
-            egress.announce_asker(socket.as_fd(), self.visitor()).map_err(|_| Errno::ECONNREFUSED)?;
+            // Failing this it is an unknown asker, which has only the rights that every subject has.
+            let _ = egress.announce_asker(socket.as_fd(), self.visitor());
             Ok(Reply::Value(0))
         })
     }

@@ -34,7 +34,9 @@ impl Asks {
     ) {
         let refused = |reason: Reason| Answer::Refused(reason.name().into());
         let desk = self.scribe.desk();
-        let (rules, calls) = (desk.rules.clone(), records::asked(&desk, told));
+        let (rules, mut calls) =
+            (desk.rules.clone(), Vec::from_iter(records::asked(&desk, told).into_iter().flatten()));
+        calls.dedup();
         let actor = desk.subjects.actor(told.caller.tag as u32);
         drop(desk);
         if calls.is_empty() {

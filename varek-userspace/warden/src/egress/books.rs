@@ -117,10 +117,12 @@ impl Books {
         if new_ticket.is_some() {
             std::mem::swap(&mut unwanted, &mut self.current[0]);
         }
+        // A full map takes no write. If the reload failed, the old ticket either has an entry or still reads the old book.
+        self.held.keys().try_for_each(|&address| unwanted.erase(&self.kernel.addresses, address))?;
         direct(&self.kernel, Key::OTHER_TICKETS, self.current[0].number)?;
         self.kernel.addresses.remove(&Key::ticket(self.ticket))?;
         self.ticket = new_ticket.unwrap_or(self.ticket);
-        self.held.keys().try_for_each(|&address| unwanted.erase(&self.kernel.addresses, address))
+        Ok(())
     }
 
     fn write_all(&mut self) -> io::Result<()> {
@@ -129,7 +131,8 @@ impl Books {
 
     fn write(&mut self, address: IpAddr) -> io::Result<()> {
         let is_full = self.current.iter().map(|book| book.entries).sum::<usize>() >= ROOMY;
-        for book in self.current.iter_mut().chain(&mut self.staged) {
+        let staged = self.staged.as_mut().map(|book| (book.entries >= ROOMY, book));
+        for (is_full, book) in self.current.iter_mut().map(|book| (is_full, book)).chain(staged) {
             match self.held.get(&address) {
                 Some(naming) if !is_full || book.has(address) || book.is_needed(address, naming) => {
                     book.write(&self.kernel.addresses, address, naming, self.is_closed)?;

@@ -39,6 +39,7 @@ pub fn write(desk: &mut Desk, event: &Event, approval: Option<Approval>) -> Resu
             });
             ("resolution", fields)
         }
+        Event::DeniedNameUnknown { name, why } => ("resolution_failed", json!({ "name": name, "why": why })),
         Event::SyntheticAddress { name, address, .. } => {
             ("synthetic_address", json!({ "name": name, "address": address }))
         }
@@ -127,9 +128,9 @@ fn write_decision(
         told.certificate.as_deref().map(str::parse).transpose().map_err(|_| unreadable("certificate"))?;
     let (mut dialed, mut candidates) = dialed(desk, told);
     // The record is of the question that needed the approval, if one did.
-    let asked = approval.as_ref().map(|_| asked(desk, told)).unwrap_or_default();
-    let approval = approval.filter(|_| !asked.is_empty());
-    if asked.last().is_some_and(|asked| asked.names.is_empty()) {
+    let [by_name, by_address] = approval.as_ref().map(|_| asked(desk, told)).unwrap_or_default();
+    let approval = approval.filter(|_| by_name.is_some() || by_address.is_some());
+    if by_name.is_some() && by_address.is_none() {
         (dialed, candidates) = (None, Vec::new());
     }
     let traffic = traffic(told);
@@ -191,7 +192,7 @@ fn dialed(desk: &Desk, told: &varek_egress::Decision) -> (Option<SocketAddr>, Ve
 }
 
 /// The parts of a call that `ask` rules stop. For a connection they can be its name, and then its address.
-pub fn asked(desk: &Desk, told: &varek_egress::Decision) -> Vec<Asked> {
+pub fn asked(desk: &Desk, told: &varek_egress::Decision) -> [Option<Asked>; 2] {
     let (subject, (dialed, candidates)) = (told.caller.subject, dialed(desk, told));
     let confined = subject.checked_sub(1).and_then(|index| desk.rules.confined.get(index));
     let checker = confined.map_or(&desk.rules.checker, |confined| &confined.checker);
@@ -207,7 +208,7 @@ pub fn asked(desk: &Desk, told: &varek_egress::Decision) -> Vec<Asked> {
         let content = told.mcp.iter().map(|call| call.content_sha256.as_ref().unwrap_or(&call.body_sha256));
         Some(Asked { arguments: content.map(|digest| digest.clone().into()).collect(), ..asked })
     };
-    [by_name].into_iter().chain(by_address).filter_map(ask).collect()
+    [ask(by_name), by_address.and_then(ask)]
 }
 
 fn traffic(told: &varek_egress::Decision) -> Traffic {

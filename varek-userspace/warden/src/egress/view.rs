@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::fs;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 
@@ -80,7 +79,8 @@ fn name_service(is_shared: bool) -> Vec<Generated> {
     // Java and Python look up the machine's own name as they start.
     let own_name = nix::unistd::gethostname().unwrap_or_default();
     let hosts = format!("{HOSTS}127.0.1.1 {}\n", own_name.to_string_lossy());
-    let switch = fs::read_to_string("/etc/nsswitch.conf").unwrap_or_default();
+    let switch = varek_policy::read_text(Path::new("/etc/nsswitch.conf")).unwrap_or_default();
+    let switch = String::from_utf8_lossy(&switch);
     let others = switch.lines().filter(|line| !line.trim_start().starts_with("hosts"));
     let switch = others.chain(["hosts: files dns\n"]).collect::<Vec<_>>().join("\n");
     let files = [

@@ -37,6 +37,8 @@ pub struct Link {
     /// The hooks know every name that holds an address.
     is_in_kernel: AtomicBool,
     denies_names: AtomicBool,
+    /// The first whose lookup failed.
+    unknown_denied_name: Mutex<Option<String>>,
     is_gone: AtomicBool,
     is_finishing: AtomicBool,
     /// Told when the reports reach the point where an order took effect. They go on once what it gets is dropped.
@@ -77,6 +79,7 @@ impl Link {
             is_in_kernel: books.is_some().into(),
             books: books.map(Mutex::new),
             denies_names: denies_names(policy).into(),
+            unknown_denied_name: Mutex::default(),
             is_gone: false.into(),
             is_finishing: false.into(),
             orderer: Mutex::default(),
@@ -95,6 +98,11 @@ impl Link {
     }
 
     pub fn check_reload(&self, policy: &Effective) -> Result<(), String> {
+        if self.is_gone() && named::denies_ahead_of_allows(policy) {
+            return Err(
+                "the run has lost its resolver, so it cannot look up denied names; start a new run".into()
+            );
+        }
         fitness::ensure_shut(policy, &self.ready.secret_files, &self.ready.trusted_files)
     }
 
@@ -119,6 +127,10 @@ impl Link {
                     .put(number, decision, move |answer| _ = link.process.answer(number, answer));
             }
             Event::AskEnded(number) => drop(self.asks.end(number)),
+            Event::DeniedNameUnknown { ref name, .. } => {
+                lock(&self.unknown_denied_name).get_or_insert_with(|| name.clone());
+                record(None);
+            }
             _ => record(None),
         }
     }
@@ -127,10 +139,14 @@ impl Link {
     pub fn finish(&self) -> Option<String> {
         self.is_finishing.store(true, SeqCst);
         self.process.shut_down();
-        let was_lost = lock(&self.pump).take()?.join().unwrap_or(true);
-        was_lost.then(|| {
+        let was_lost = lock(&self.pump).take().is_some_and(|pump| pump.join().unwrap_or(true));
+        let lost = was_lost.then(|| {
             "the egress process ended early; from then on names and proxied traffic were refused".into()
-        })
+        });
+        let unknown = lock(&self.unknown_denied_name).take().map(|name| {
+            format!("the denied name {name} could not be looked up, and until it could, its addresses were left to other rules")
+        });
+        lost.into_iter().chain(unknown).reduce(|lost, unknown| format!("{lost}; and {unknown}"))
     }
 
     fn at_the_switch(&self, order: impl FnOnce() -> Result<(), varek_egress::Error>, work: impl FnOnce()) {

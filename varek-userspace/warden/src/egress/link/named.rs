@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::atomic::Ordering::SeqCst;
 
 use varek_common::run::Ticket;
-use varek_policy::{Effective, Kind, Layer, Role, Rule, Verb};
+use varek_policy::{Effective, HostName, Kind, Layer, Verb};
 
 use super::{Books, Hosts, Link, PATIENCE};
 use crate::lock;
@@ -42,7 +42,7 @@ impl Link {
 
     /// Holds the run back until its exact names are known, where no mediator would make a call wait for them.
     pub(super) fn await_names(&self, policy: &Effective) {
-        if self.doors.resolver.is_none() || (self.books.is_some() && denies_ahead_of_addresses(policy)) {
+        if self.doors.resolver.is_none() || (self.books.is_some() && denies_ahead_of_allows(policy)) {
             self.process.resolutions().wait_until_settled(PATIENCE);
         }
     }
@@ -78,17 +78,12 @@ impl Drop for Staged<'_> {
     }
 }
 
-/// Whether the table would allow an address that a denied name turns out to hold.
-fn denies_ahead_of_addresses(policy: &Effective) -> bool {
-    let is = |rule: &Rule, verb, kind| (rule.verb, rule.kind) == (verb, kind) && !rule.patterns.is_empty();
+/// Whether the hooks could allow an address that a denied name turns out to hold.
+pub(super) fn denies_ahead_of_allows(policy: &Effective) -> bool {
     let does = |layer: &Layer| {
-        let mut rules = layer.rules.iter();
-        rules.any(|rule| is(rule, Verb::Deny, Kind::Name))
-            && rules.any(|rule| is(rule, Verb::Allow, Kind::Address))
+        let mut rules = layer.rules.iter().filter(|rule| !rule.patterns.is_empty());
+        rules.any(|rule| rule.verb == Verb::Deny && matches!(rule.options.host, Some(HostName::Exact(_))))
+            && rules.any(|rule| rule.verb == Verb::Allow && matches!(rule.kind, Kind::Address | Kind::Name))
     };
-    policy.subjects().any(|(_, layers)| {
-        let mut own =
-            layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
-        own.any(|rule| is(rule, Verb::Allow, Kind::Address)) && layers.0.iter().any(does)
-    })
+    policy.subjects().any(|(_, layers)| layers.0.iter().any(does))
 }
