@@ -4,20 +4,24 @@
 //! program file, which was opened with capabilities. No launch that a hook decides may open one so, and nothing
 //! without a capability can change a process's program file in another way.
 
-use aya_ebpf::helpers::generated::bpf_get_current_ancestor_cgroup_id;
-use varek_common::container::{Fingerprint, MAX_LEVEL};
+use aya_ebpf::helpers::generated::{
+    bpf_get_current_ancestor_cgroup_id, bpf_get_current_pid_tgid, bpf_send_signal,
+};
+use varek_common::container::{Container, Fingerprint, LEVEL_BITS, LEVELS_PER_BRANCH, MAX_LEVEL};
 use varek_common::kernel::Field;
 use varek_common::run::slot_of;
 
 use crate::kernel::{Kernel, Raw, Typed};
-use crate::machine::{Step, Word, unknown_zero, word};
+use crate::machine::{Step, Word, word};
 use crate::maps::{BRANCHES, CONTAINERS, RUNS};
 
 /// Beside a slot's number, what [`container_slot`] may find.
 pub const UNCONFINED: u64 = u64::MAX;
 const CLOSED: u64 = u64::MAX - 1;
+/// The caller has been stopped, and is to launch again when the warden continues it.
+pub const EARLY: u64 = u64::MAX - 2;
 
-/// A bit for each depth at which a container lies beneath this first-level cgroup.
+/// The levels at which containers lie beneath this first-level cgroup.
 #[inline(always)]
 pub fn levels_beneath(branch: u64) -> u64 {
     // SAFETY: the word is a map's value.
@@ -28,42 +32,43 @@ pub fn levels_beneath(branch: u64) -> u64 {
 #[unsafe(no_mangle)]
 #[inline(never)]
 pub extern "C" fn container_slot(levels: u64, is_launching: u64) -> u64 {
-    let mut search = Search { levels, cgroup: unknown_zero(), slot: unknown_zero() };
-    search.repeat(MAX_LEVEL + 1);
-    if search.cgroup == 0 {
-        return UNCONFINED;
-    }
+    let Some((cgroup, container)) = search(levels) else { return UNCONFINED };
     let task = Typed::current_task().raw();
     // The runtime's launch of one of its own helpers, as against the one by which it enters the container.
     let stays_outside = || task.follow(Field::TaskFilter).0 == 0 && is_capable(task.follow(Field::TaskCred));
-    if is_runtime(task) && (is_launching == 0 || stays_outside()) {
+    let is_entering = is_runtime(task);
+    if is_entering && (is_launching == 0 || stays_outside()) {
         return UNCONFINED;
     }
-    let is_open =
-        RUNS.get_ptr_mut(search.slot as u32).is_some_and(|run| word!(run, cgroup).get() == search.cgroup);
-    if is_open { search.slot } else { CLOSED }
-}
-
-struct Search {
-    levels: u64,
-    cgroup: u64,
-    slot: u64,
-}
-
-impl Step for Search {
-    #[inline(always)]
-    fn step(&mut self, level: u64) -> bool {
-        let rest = self.levels >> (level & MAX_LEVEL);
-        if rest & 1 == 0 {
-            return rest != 0;
-        }
-        // SAFETY: the helper takes a number and touches none of our memory.
-        let cgroup = unsafe { bpf_get_current_ancestor_cgroup_id(level as i32) };
-        // SAFETY: an entry is written once, and is freed only after every hook that could have found it.
-        let Some(container) = (unsafe { CONTAINERS.get(cgroup) }) else { return rest > 1 };
-        (self.cgroup, self.slot) = (cgroup, container.slot);
-        false
+    let Some(run) = RUNS.get_ptr_mut(container.slot as u32) else { return CLOSED };
+    let is_open = word!(run, cgroup).get() == cgroup;
+    // SAFETY: the helper takes nothing.
+    let is_first = || unsafe { bpf_get_current_pid_tgid() } >> 32 == container.init;
+    // A runtime reports a start before the launch, and a hook that follows the start may get here first.
+    if is_entering && !(is_open && word!(run, launched).get() != 0) && !is_first() {
+        const SIGSTOP: u32 = 19;
+        // SAFETY: the helper takes a number.
+        return if unsafe { bpf_send_signal(SIGSTOP) } == 0 { EARLY } else { CLOSED };
     }
+    if is_open { container.slot } else { CLOSED }
+}
+
+/// The cgroup and the entry of the container that holds the caller. Every other pod of a node pays for this.
+#[inline(always)]
+fn search(mut levels: u64) -> Option<(u64, &'static Container)> {
+    for _ in 0..LEVELS_PER_BRANCH {
+        // SAFETY: the helper takes a number and touches none of our memory.
+        let cgroup = unsafe { bpf_get_current_ancestor_cgroup_id((levels & MAX_LEVEL) as i32) };
+        // SAFETY: an entry is written once, and is freed only after every hook that could have found it.
+        if let Some(container) = unsafe { CONTAINERS.get(cgroup) } {
+            return Some((cgroup, container));
+        }
+        levels >>= LEVEL_BITS;
+        if levels == 0 {
+            break;
+        }
+    }
+    None
 }
 
 /// Whether the caller may launch this file in a container, if the rules allow it. A process that the runtime sends in

@@ -9,7 +9,7 @@ use varek_common::event::{DECISION, DecisionRecord, Outcome, PLACE_NUMBERS, PLAC
 use varek_common::run::{self, RUNS_CGROUP_LEVEL, Ticket, mode};
 
 use crate::cache::Place;
-use crate::containers::{UNCONFINED, container_slot, levels_beneath};
+use crate::containers::{EARLY, UNCONFINED, container_slot, levels_beneath};
 use crate::machine::{Word, word};
 use crate::maps::{RUNS, runs_cgroup};
 use crate::object::Object;
@@ -21,6 +21,8 @@ pub type Answer = i32;
 
 pub const PASS: Answer = 0;
 pub const REFUSE: Answer = -Outcome::NotSatisfied.errno();
+/// `ERESTARTNOINTR`: once the pending signal has been dealt with, the kernel makes the call again.
+const RESTART: Answer = -513;
 
 /// Runs `decide` if the caller belongs to a run. A process in a run's cgroup with no slot is refused everything.
 #[inline(always)]
@@ -47,6 +49,7 @@ pub fn confine_call(is_launch: bool, decide: impl FnOnce(Run) -> Answer) -> Answ
         };
         match RUNS.get_ptr_mut(found as u32) {
             Some(slot) => slot,
+            None if is_launch && found == EARLY => return RESTART,
             None => return if found == UNCONFINED { PASS } else { REFUSE },
         }
     };

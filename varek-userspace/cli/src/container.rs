@@ -51,6 +51,9 @@ pub struct Prepare {
     /// Verify servers against these authorities instead of the node's
     #[arg(long, value_name = "FILE")]
     trust_bundle: Option<PathBuf>,
+    /// Resolve the policy's host names at this server instead of at the container's own
+    #[arg(long, value_name = "ADDR:PORT")]
+    dns_server: Option<std::net::SocketAddr>,
     /// Run for the user whose token is in this file
     #[arg(long, value_name = "FILE")]
     on_behalf_of: Option<PathBuf>,
@@ -85,6 +88,7 @@ impl Prepare {
             policy_name: std::path::absolute(&self.policy)?.to_string_lossy().into(),
             policy: Some(text(&self.policy)?),
             dry_run: self.dry_run,
+            dns_server: self.dns_server,
             plan: optional(&self.plan)?,
             flow_policy: optional(&self.flow_policy)?,
             trust_bundle: optional(&self.trust_bundle)?,

@@ -67,6 +67,10 @@ impl Runs {
         self.id
     }
 
+    pub(crate) fn placeholder(&self) -> PathBuf {
+        self.path.join("containers")
+    }
+
     pub fn create(&self, warden: i32) -> Result<Cgroup, Error> {
         let start = Process::start_of(warden)?;
         let mut names = (0..1000).map(|attempt| self.path.join(format!("run-{warden}-{start}-{attempt}")));

@@ -3,47 +3,54 @@
 //! A container is claimed while its runtime is still building it, and from then on can launch nothing. It is opened,
 //! with a table, just before its first launch.
 
-use std::collections::HashMap;
-use std::path::Path;
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
 
 use bytemuck::{Zeroable, bytes_of, bytes_of_mut};
-use varek_common::container::{Container, MAX_LEVEL};
+use varek_common::container::{Container, LEVEL_BITS, LEVELS_PER_BRANCH, MAX_LEVEL};
 use varek_common::run::{RUN_SLOTS, Ticket, mode, slot_of};
 use varek_sys::bpf::{Map, SharedWords};
 
 use crate::berths::Berth;
-use crate::cgroup::{Cgroup, Process};
+use crate::cgroup::{Cgroup, Process, Runs};
 use crate::error::{Doing, Error};
 use crate::kernel::Kernel;
+use crate::lock;
 use crate::programs::Programs;
 use crate::protocol::Entrance;
 use crate::slots::Slots;
-use crate::{Home, lock};
-
-const MAP: &str = "CONTAINERS";
 
 pub struct Containers {
     map: Map,
     branches: SharedWords,
+    /// An empty cgroup among the runs', which is there while any container is. No daemon, of any version, detaches
+    /// the hooks while it finds one there.
+    placeholder: PathBuf,
     /// By cgroup, as the map has them.
     claimed: Mutex<HashMap<u64, Container>>,
 }
 
 impl Containers {
     /// Ends the containers whose wardens are gone, and returns the others with their wardens.
-    pub fn recover(programs: &Programs, slots: &Slots) -> Result<(Self, Vec<(Cgroup, i32)>), Error> {
-        let map = programs.map(MAP)?;
+    pub fn recover(
+        programs: &Programs,
+        slots: &Slots,
+        runs: &Runs,
+    ) -> Result<(Self, Vec<(Cgroup, i32)>), Error> {
+        let map = programs.map("CONTAINERS")?;
         let mut claimed = HashMap::new();
         for cgroup in map.keys::<u64>().doing("list the containers")? {
             let mut container = Container::zeroed();
             map.read(&cgroup, bytes_of_mut(&mut container)).doing("list the containers")?;
             claimed.insert(cgroup, container);
         }
-        let mut found = Cgroup::find_foreign(|id| claimed.contains_key(&id), claimed.len());
+        let mut found = Cgroup::find_foreign(|id| claimed.contains_key(&id), claimed.len())
+            .doing("search the cgroup tree")?;
         let branches = SharedWords::new(&programs.map("BRANCHES")?).doing("map the containers' levels")?;
-        let containers = Self { map, branches, claimed: claimed.clone().into() };
+        let containers =
+            Self { map, branches, placeholder: runs.placeholder(), claimed: claimed.clone().into() };
         let mut survivors = Vec::new();
         for (id, container) in claimed {
             let warden = container.warden as i32;
@@ -60,14 +67,8 @@ impl Containers {
                 None => containers.release(id)?,
             }
         }
+        containers.drop_placeholder(&lock(&containers.claimed));
         Ok((containers, survivors))
-    }
-
-    /// Whether a container depends on the hooks that are pinned for this home.
-    pub fn are_left(home: &Home) -> bool {
-        let pin = home.pins().join("maps").join(MAP);
-        pin.exists()
-            && !Map::open_pinned(&pin).and_then(|map| map.keys::<u64>()).is_ok_and(|it| it.is_empty())
     }
 
     /// The warden of the container that holds this cgroup.
@@ -86,11 +87,12 @@ impl Containers {
         if let Some(container) = claimed.remove(&cgroup) {
             self.map.remove(&cgroup).doing("forget a container")?;
             self.mark_levels(&claimed, container.branch);
+            self.drop_placeholder(&claimed);
         }
         Ok(())
     }
 
-    fn add(&self, cgroup: &Cgroup, slot: u32, warden: i32) -> Result<(), Error> {
+    fn add(&self, cgroup: &Cgroup, slot: u32, warden: i32, init: i32) -> Result<(), Error> {
         let refused = |why: &str| Err(Error::Refused(format!("the container's cgroup {why}")));
         let (lineage, mut claimed) = (Cgroup::lineage(&cgroup.path), lock(&self.claimed));
         let level = lineage.len() as u64;
@@ -100,25 +102,42 @@ impl Containers {
         if lineage.iter().any(|id| claimed.contains_key(id)) {
             return refused("is, or lies in, that of another confined container");
         }
+        if levels(&claimed, branch).iter().filter(|&&other| other != level).count() >= LEVELS_PER_BRANCH {
+            return refused(&format!(
+                "must lie at one of the {LEVELS_PER_BRANCH} depths that its neighbours have"
+            ));
+        }
         let container = Container {
             slot: slot.into(),
+            init: init as u64,
             branch,
             level,
             warden: warden as u64,
             warden_start: Process::start_of(warden)?,
         };
+        std::fs::create_dir_all(&self.placeholder).doing("mark the hooks as needed")?;
         self.map.write(&cgroup.id(), bytes_of(&container)).doing("tell the hooks of the container")?;
         claimed.insert(cgroup.id(), container);
         self.mark_levels(&claimed, branch);
         Ok(())
     }
 
-    /// Branches may share a word, which costs their processes only a needless search.
-    fn mark_levels(&self, claimed: &HashMap<u64, Container>, branch: u64) {
-        let sharing = claimed.values().filter(|container| slot_of(container.branch) == slot_of(branch));
-        let levels = sharing.fold(0, |levels, container| levels | 1 << container.level);
-        self.branches[slot_of(branch) as usize].store(levels, SeqCst);
+    fn drop_placeholder(&self, claimed: &HashMap<u64, Container>) {
+        if claimed.is_empty() {
+            let _ = std::fs::remove_dir(&self.placeholder);
+        }
     }
+
+    fn mark_levels(&self, claimed: &HashMap<u64, Container>, branch: u64) {
+        let word = levels(claimed, branch).into_iter().fold(0, |word, level| word << LEVEL_BITS | level);
+        self.branches[slot_of(branch) as usize].store(word, SeqCst);
+    }
+}
+
+/// Branches may share a word, which costs their processes only a needless search.
+fn levels(claimed: &HashMap<u64, Container>, branch: u64) -> BTreeSet<u64> {
+    let sharing = claimed.values().filter(|container| slot_of(container.branch) == slot_of(branch));
+    sharing.map(|container| container.level).collect()
 }
 
 impl Kernel {
@@ -128,12 +147,15 @@ impl Kernel {
         if Cgroup::lineage(&cgroup.path).contains(&self.cgroups.id()) {
             return Err(Error::Refused("the container's cgroup lies in the daemon's own".into()));
         }
+        self.programs.bar_older_daemons()?;
         let free = {
             let mut taken = lock(&self.taken);
             (0..RUN_SLOTS as u32).find(|&slot| taken.insert(slot))
         };
         let slot = free.ok_or_else(|| Error::Refused("this host has no free slot for a run".into()))?;
-        self.containers.add(&cgroup, slot, warden).inspect_err(|_| _ = lock(&self.taken).remove(&slot))?;
+        self.containers
+            .add(&cgroup, slot, warden, init)
+            .inspect_err(|_| _ = lock(&self.taken).remove(&slot))?;
         self.slots.assign(cgroup.id(), slot);
         Ok(cgroup)
     }

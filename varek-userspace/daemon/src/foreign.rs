@@ -38,17 +38,30 @@ impl Cgroup {
         within.filter_map(|path| fs::metadata(path).ok()).map(|folder| folder.ino()).collect()
     }
 
-    /// Searches the whole tree, until it has `count`.
-    pub(crate) fn find_foreign(is_wanted: impl Fn(u64) -> bool, count: usize) -> HashMap<u64, Self> {
-        let mut found = HashMap::new();
-        let mut waiting = Vec::from_iter(tree().and_then(|root| Self::at(root.into()).ok()));
-        while let Some(cgroup) = waiting.pop().filter(|_| found.len() < count) {
-            waiting.extend(cgroup.nested());
-            if is_wanted(cgroup.id()) {
-                found.insert(cgroup.id(), Self { is_foreign: true, ..cgroup });
+    /// Searches the whole tree, until it has `count`. It overlooks nothing: what it does not find has been removed.
+    pub(crate) fn find_foreign(
+        is_wanted: impl Fn(u64) -> bool,
+        count: usize,
+    ) -> io::Result<HashMap<u64, Self>> {
+        let (mut found, mut waiting) =
+            (HashMap::new(), vec![tree().ok_or(io::ErrorKind::NotFound)?.to_owned()]);
+        while let Some(path) = waiting.pop().filter(|_| found.len() < count) {
+            let visit = || {
+                for entry in fs::read_dir(&path)? {
+                    let entry = entry?;
+                    waiting.extend(entry.file_type()?.is_dir().then(|| entry.path()));
+                }
+                Self::at(path)
+            };
+            match { visit }() {
+                Ok(cgroup) if is_wanted(cgroup.id) => {
+                    _ = found.insert(cgroup.id, Self { is_foreign: true, ..cgroup })
+                }
+                Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error),
+                _ => {}
             }
         }
-        found
+        Ok(found)
     }
 
     /// Refuses a stated limit that the runtime has not set, or has set higher.

@@ -57,7 +57,7 @@ impl Kernel {
                 None => cgroup.destroy().unwrap_or_else(|error| eprintln!("varek: {error}")),
             }
         }
-        let (containers, live) = Containers::recover(&programs, &slots)?;
+        let (containers, live) = Containers::recover(&programs, &slots, &cgroups)?;
         tickets.extend(live.iter().filter_map(|(cgroup, _)| slots.ticket_of(cgroup.id())));
         survivors.extend(live);
         let taken: HashSet<u32> = survivors.iter().map(|(cgroup, _)| slots.slot_of(cgroup.id())).collect();
@@ -135,7 +135,7 @@ impl Kernel {
 
 /// Detaches the hooks, unless a run might still depend on them.
 pub fn leave_host(home: &Home, cgroups: &Runs) {
-    if cgroups.is_empty() && !Containers::are_left(home) {
+    if cgroups.is_empty() {
         Programs::unpin(home);
         cgroups.remove();
     }

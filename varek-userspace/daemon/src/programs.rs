@@ -42,6 +42,8 @@ const SHARED_MAPS: [&str; 11] = [
 ];
 /// Names the layout of those maps. A daemon with another must not take them over.
 const LAYOUT: &str = "layout-1";
+/// Takes its place with the first container, which an older daemon's hooks would not confine.
+const LAYOUT_WITH_CONTAINERS: &str = "layout-2";
 /// Hooks that older kernels lack, because others of ours see the same calls there.
 const NEWER_HOOKS: [&str; 4] = ["file_truncate", "inode_get_acl", "inode_set_acl", "inode_remove_acl"];
 const MOVE_WATCHER: &str = "d_move";
@@ -102,6 +104,13 @@ impl Programs {
         })
     }
 
+    pub fn bar_older_daemons(&self) -> Result<(), Error> {
+        private_folder(&self.pins.join(LAYOUT_WITH_CONTAINERS))
+            .doing("mark the maps as holding containers")?;
+        let _ = fs::remove_dir(self.pins.join(LAYOUT));
+        Ok(())
+    }
+
     /// Detaches everything. Only for when no run is left.
     pub fn unpin(home: &Home) {
         let _ = fs::remove_dir_all(home.pins());
@@ -119,13 +128,14 @@ impl Programs {
                 .doing(format_args!("mount {BPF_FS}"))?;
         }
         let pins = home.pins();
-        if pins.join("maps").exists() && !pins.join(LAYOUT).exists() {
+        let layout = if pins.join(LAYOUT_WITH_CONTAINERS).exists() { LAYOUT_WITH_CONTAINERS } else { LAYOUT };
+        if pins.join("maps").exists() && !pins.join(layout).exists() {
             return Err(Error::NoBpf(format!(
                 "{} is another version's; end its runs, then remove it",
                 pins.display()
             )));
         }
-        for folder in [LAYOUT, "maps", "links", "programs"] {
+        for folder in [layout, "maps", "links", "programs"] {
             private_folder(&pins.join(folder)).doing(format_args!("create {}", pins.display()))?;
         }
         Ok(pins.join("maps"))

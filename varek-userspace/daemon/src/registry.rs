@@ -30,8 +30,8 @@ pub struct Run {
     /// Always there on `bpf`.
     pub cgroup: Option<Cgroup>,
     pub owner: u32,
-    /// The id of its ring's map.
-    ring: Option<u32>,
+    /// The ids of the large maps that its warden is given: the ring and the named addresses.
+    maps: Option<[u32; 2]>,
 }
 
 /// What a warden is given for its run.
@@ -50,8 +50,8 @@ pub struct Registry {
     /// By warden, each with a pidfd that is in the epoll set for as long as it is open.
     runs: Mutex<HashMap<i32, (Arc<Run>, OwnedFd)>>,
     wardens: Epoll,
-    /// Owner and ring of users' ended runs. A ring that its warden still holds counts as a run.
-    spent_rings: Mutex<Vec<(u32, u32)>>,
+    /// Owner and maps of users' ended runs. While its warden still holds either, a run counts.
+    spent_maps: Mutex<Vec<(u32, [u32; 2])>>,
 }
 
 impl Registry {
@@ -73,12 +73,12 @@ impl Registry {
             home: home.clone(),
             runs: Mutex::default(),
             wardens,
-            spent_rings: Mutex::default(),
+            spent_maps: Mutex::default(),
         };
         for (backend, survivors) in [(Backend::Bpf, on_bpf), (Backend::Notify, on_notify)] {
             for (cgroup, warden) in survivors {
                 let owner = Credentials::of(warden).map_or(u32::MAX, |it| it.effective_user());
-                let run = Arc::new(Run { warden, backend, cgroup: Some(cgroup), owner, ring: None });
+                let run = Arc::new(Run { warden, backend, cgroup: Some(cgroup), owner, maps: None });
                 registry
                     .enter(&run)
                     .or_else(|_| registry.clear_away(&run))
@@ -128,8 +128,8 @@ impl Registry {
                 (Backend::Notify, cgroups, cgroups.map(|cgroups| cgroups.create(warden)).transpose()?, None)
             }
         };
-        let ring = berth.as_ref().map(|berth| berth.ring.id());
-        let run = Arc::new(Run { warden, backend, cgroup, owner, ring });
+        let maps = berth.as_ref().map(|berth| [berth.ring.id(), berth.addresses.id()]);
+        let run = Arc::new(Run { warden, backend, cgroup, owner, maps });
         let furnish = || {
             let Some((cgroups, cgroup)) = cgroups.zip(run.cgroup.as_ref()) else {
                 return Ok(Admission { limits: without_cgroup(stated)?, ..admission });
@@ -146,7 +146,7 @@ impl Registry {
     pub fn claim(&self, warden: i32, init: i32, stated: &Limits) -> Result<(), Error> {
         let cgroup = self.kernel()?.claim(warden, init)?;
         let fits = cgroup.ensure_within(stated);
-        let run = Arc::new(Run { warden, backend: Backend::Bpf, cgroup: Some(cgroup), owner: 0, ring: None });
+        let run = Arc::new(Run { warden, backend: Backend::Bpf, cgroup: Some(cgroup), owner: 0, maps: None });
         fits.and_then(|()| self.enter(&run)).or_else(|error| self.clear_away(&run).and(Err(error)))
     }
 
@@ -166,7 +166,7 @@ impl Registry {
     /// A `notify` run that this daemon has not met: it began under an earlier one, or under none.
     pub fn meet(&self, warden: i32, owner: u32) {
         let _ =
-            self.enter(&Arc::new(Run { warden, backend: Backend::Notify, cgroup: None, owner, ring: None }));
+            self.enter(&Arc::new(Run { warden, backend: Backend::Notify, cgroup: None, owner, maps: None }));
     }
 
     fn enter(&self, run: &Arc<Run>) -> Result<(), Error> {
@@ -174,8 +174,8 @@ impl Registry {
         if runs.contains_key(&run.warden) {
             return Err(Error::Refused("this process already has a run".into()));
         }
-        let mut spent = lock(&self.spent_rings);
-        spent.retain(|&(_, ring)| Map::exists(ring));
+        let mut spent = lock(&self.spent_maps);
+        spent.retain(|&(_, maps)| maps.into_iter().any(Map::exists));
         let owners = || runs.values().map(|(run, _)| run.owner).chain(spent.iter().map(|&(owner, _)| owner));
         let owned = || owners().filter(|&owner| owner == run.owner).count();
         if runs.len() >= MAX_RUNS {
@@ -198,7 +198,7 @@ impl Registry {
     /// Takes a run off the list. [`Registry::clear_away`] must follow.
     pub fn take(&self, warden: i32) -> Option<Arc<Run>> {
         let (run, _) = lock(&self.runs).remove(&warden)?;
-        lock(&self.spent_rings).extend(run.ring.filter(|_| run.owner != 0).map(|ring| (run.owner, ring)));
+        lock(&self.spent_maps).extend(run.maps.filter(|_| run.owner != 0).map(|maps| (run.owner, maps)));
         Some(run)
     }
 

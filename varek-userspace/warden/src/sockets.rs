@@ -79,7 +79,7 @@ impl Sockets {
         }
     }
 
-    fn processes(&self) -> HashSet<Pid> {
+    pub fn processes(&self) -> HashSet<Pid> {
         let Some(cgroup) = &self.cgroup else { return processes::beneath(self.init) };
         let listed = fs::read_to_string(format!("/proc/self/fd/{}/cgroup.procs", cgroup.as_raw_fd()));
         listed.unwrap_or_default().lines().flat_map(str::parse).map(Pid::from_raw).collect()

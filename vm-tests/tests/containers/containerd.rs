@@ -52,7 +52,7 @@ impl Drop for Containerd<'_> {
 
 #[test]
 fn containerd_starts_an_annotated_container_confined_or_not_at_all() {
-    needs!("runc", "containerd");
+    needs!("6.12": "runc", "containerd");
     let site = site();
     let (mut node, world, containerd) = (Node::start(&site), World::new(&site), Containerd::start(&site));
     let launch = |node: &Node, name: &str, rules: &str, argv: &[&str]| {

@@ -1,5 +1,7 @@
 //! What becomes of a container without the daemon, without its warden, and under `varek revoke`.
 
+use std::fs;
+
 use nix::sys::signal::{Signal, kill};
 use varek_tests::{Agent, Daemon, wait_until};
 use varek_vm_tests::{entries, stop_daemon};
@@ -11,7 +13,7 @@ const MARK: [&str; 3] = ["/bin/sh", "-c", "echo > started"];
 
 #[test]
 fn with_the_daemon_down_an_annotated_container_does_not_start() {
-    needs!("runc", "crun");
+    needs!("6.12": "runc", "crun");
     let site = site();
     let mut node = Node::start(&site);
     node.pack("app", "");
@@ -36,7 +38,7 @@ fn with_the_daemon_down_an_annotated_container_does_not_start() {
 
 #[test]
 fn a_container_outlives_the_daemon_confined_and_never_outlives_its_warden() {
-    needs!("runc", "crun");
+    needs!("6.1": "runc", "crun");
     let site = site();
     let mut node = Node::start(&site);
     let mut agent = node.agent("crun", "app", RULES);
@@ -64,7 +66,7 @@ fn a_container_outlives_the_daemon_confined_and_never_outlives_its_warden() {
         kill(node.warden(), Signal::SIGKILL).unwrap();
         assert_eq!(agent.next_answer(), None);
         agent.close().exited(137);
-        std::fs::remove_dir_all(site.path("$STATE/run/containers")).unwrap();
+        fs::remove_dir_all(site.path("$STATE/run/containers")).unwrap();
     }
     // A new daemon clears the dead container away, and can then leave the node.
     node.daemon = None;
@@ -79,18 +81,31 @@ fn home_digest(site: &varek_tests::Site) -> String {
 }
 
 #[test]
-fn nothing_runs_in_a_created_container_before_its_first_process_does() {
-    needs!("runc");
+fn a_process_that_is_added_early_waits_for_the_first() {
+    needs!("6.12": "runc", "crun");
     let site = site();
     let node = Node::start(&site);
-    node.pack("app", "");
-    let bundle = node.bundle("app", &node.config("app", &MARK));
-    site.varek(&["container", "wrap", "runc", "--root", "$SITE/runc", "create", "-b", &bundle, "app"])
-        .exited(0);
-    let early = node.finish(node.exec("runc", &[&["app"], &MARK[..]].concat()));
-    assert!(!early.said("permission denied").status.success() && !site.has("started"));
-    node.finish(node.plain("runc", &["start", "app"])).exited(0);
-    wait_until("the warden has ended", || site.read("$STATE/containers.log").contains("ended"));
-    assert!(site.has("started") && entries(site.path("$STATE/run/containers"), "").is_empty());
-    node.audited("app");
+    for runtime in RUNTIMES {
+        node.pack(runtime, "");
+        let config = node.config(runtime, &["/bin/sh", "-c", "until [ -e started ]; do :; done"]);
+        let (bundle, root) = (node.bundle(runtime, &config), format!("$SITE/{runtime}"));
+        site.varek(&["container", "wrap", runtime, "--root", &root, "create", "-b", &bundle, runtime])
+            .exited(0);
+        let mut early = node.exec(runtime, &[&[runtime], &MARK[..]].concat()).spawn().unwrap();
+        let members =
+            format!("/sys/fs/cgroup{}/cgroup.procs", config["linux"]["cgroupsPath"].as_str().unwrap());
+        let is_stopped =
+            |pid: &str| fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|it| it.contains(") T "));
+        wait_until("it is held", || fs::read_to_string(&members).unwrap().lines().any(is_stopped));
+        assert!(!site.has("started"));
+
+        node.finish(node.plain(runtime, &["start", runtime])).exited(0);
+        wait_until("the container has ended", || {
+            site.read("$STATE/containers.log").contains(&format!("{runtime}: ended"))
+        });
+        early.wait().unwrap();
+        fs::remove_file(site.path("started")).unwrap();
+        assert_eq!(node.audited(runtime).event("run_end").0["exit_status"], 0);
+    }
+    wait_until("nothing is left", || entries(site.path("$STATE/run/containers"), "").is_empty());
 }

@@ -37,7 +37,7 @@ pub fn visits(allowed: &str, refused: &str) -> String {
 
 #[test]
 fn containers_that_share_a_network_each_have_their_own_names_and_proxy() {
-    needs!("runc", "crun");
+    needs!("6.1": "runc", "crun");
     let site = site();
     let (node, world) = (Node::start(&site), World::new(&site));
     let config = |name: &str, argv: &[&str]| {

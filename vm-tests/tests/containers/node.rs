@@ -39,7 +39,14 @@ pub struct Node<'a> {
 }
 
 /// Ends a test, visibly, outside a virtual machine, or in one whose distribution lacks a program.
+/// A test that names a kernel keeps to it, unless all tests are asked for.
 macro_rules! needs {
+    ($kernel:literal: $($program:literal),*) => {
+        if super::node::is_left_to($kernel) {
+            return varek_tests::skip(concat!("runs on Linux ", $kernel, "; set VAREK_TEST_FULL=1"));
+        }
+        needs!($($program),*);
+    };
     ($($program:literal),*) => {
         varek_vm_tests::needs_vm!();
         if let Some(absent) = [$($program),*].into_iter().find(|name| super::node::lacks(name)) {
@@ -48,6 +55,11 @@ macro_rules! needs {
     };
 }
 pub(super) use needs;
+
+pub fn is_left_to(kernel: &str) -> bool {
+    let is_other = |own: String| own.starts_with("6.") && own != kernel;
+    std::env::var("VAREK_TEST_VM").is_ok_and(is_other) && varek_tests::count(0, 1) == 0
+}
 
 pub fn lacks(program: &str) -> bool {
     !["/usr/bin", "/usr/sbin"].iter().any(|folder| std::path::Path::new(folder).join(program).exists())

@@ -8,7 +8,7 @@ const MARK: [&str; 3] = ["/bin/sh", "-c", "echo > started"];
 
 #[test]
 fn a_container_or_a_policy_that_cannot_be_carried_does_not_start_and_is_told_why() {
-    needs!("runc", "crun");
+    needs!("6.1": "runc", "crun");
     let site = site();
     let node = Node::start(&site);
     let fit = node.config("app", &MARK);
@@ -60,4 +60,33 @@ fn a_container_or_a_policy_that_cannot_be_carried_does_not_start_and_is_told_why
 
     node.run("runc", "app", &fit).exited(0);
     assert!(site.has("started"));
+}
+
+#[test]
+fn an_image_can_neither_swap_the_nodes_policies_nor_have_the_warden_read_its_files() {
+    needs!("6.12": "runc", "crun");
+    let site = site();
+    let node = Node::start(&site);
+    node.pack("app", "allow host allowed.example.com:443\nallow exec /bin/cat");
+    let mut config = node.config("app", &["/bin/cat", "/etc/nsswitch.conf"]);
+
+    site.write("$SITE/root/etc/nsswitch.conf", "passwd: own\n");
+    node.run("crun", "app", &config).exited(0).said("passwd: own");
+    site.write("$SITE/outside/notes", "passwd: the node's\n");
+    std::fs::remove_file(site.path("$SITE/root/etc/nsswitch.conf")).unwrap();
+    // Process 2 is the warden's, and shut in a folder from which `..` leads to the node's.
+    site.make(
+        "$SITE/root/etc/nsswitch.conf->/proc/2/root/../../../../../../../../../../..$SITE/outside/notes",
+    );
+    assert!(!node.run("crun", "app", &config).exited(0).said("hosts: files").stdout.contains("node's"));
+
+    // The staged texts are mounted where this link leads, which they themselves then change.
+    std::fs::remove_dir(site.path("$SITE/root/.varek")).unwrap();
+    site.make(
+        "$SITE/root/.varek->/a/node/../../b $SITE/root/a/node->/c/d/e $SITE/root/c/d/e/ $SITE/root/c/b->/a",
+    );
+    site.write("$SITE/outside/own/packs/app.policy", "use everything");
+    let own = json!({ "destination": "/b", "source": site.path("$SITE/outside/own"), "options": ["bind"] });
+    config["mounts"].as_array_mut().unwrap().push(own);
+    node.run("runc", "app", &config).exited(137).said("nothing of its own at /.varek");
 }

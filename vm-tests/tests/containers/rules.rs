@@ -10,6 +10,8 @@ deny path /vault/
 deny path ~/key
 allow path /home/ readonly
 allow exec /opt/allowed
+allow exec /bin/grep
+allow path exact /proc readonly
 allow listen 127.0.0.1:7001-7002
 allow host 127.0.0.1:7001
 ";
@@ -66,6 +68,8 @@ fn a_container_and_what_exec_adds_to_it_are_confined_in_one_audited_stream() {
              status CapPrm            -> ok 0000000000000000
              read /proc/self/mem      -> EACCES
              read /.varek/packs       -> EACCES
+             # The warden's idle process shows nothing of the node.
+             sh grep -q /proc /proc/1/mountinfo && ! grep -q /sys/fs/bpf /proc/[0-9]*/mountinfo -> ok 0
              # The runtime's filter.
              clone
              clone3                   -> ENOSYS
@@ -102,7 +106,7 @@ fn a_container_and_what_exec_adds_to_it_are_confined_in_one_audited_stream() {
 
 #[test]
 fn a_prepared_bundle_needs_no_wrapper_and_can_be_a_dry_run_or_held_to_a_plan() {
-    needs!("runc", "crun");
+    needs!("6.1": "runc", "crun");
     let site = site();
     let node = Node::start(&site);
     node.pack("rules", RULES);

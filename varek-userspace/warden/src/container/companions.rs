@@ -2,6 +2,7 @@
 
 use std::io::{self, PipeWriter};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::time::Duration;
 
 use nix::errno::Errno;
@@ -9,7 +10,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, setns};
 use nix::sys::signal::Signal;
 use nix::sys::wait::WaitPidFlag;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, chdir, chroot};
 use varek_sys::process::{self, pidfd_open, pidfd_send_signal};
 
 /// Dropping them lets the runtime collect the container's first process.
@@ -29,15 +30,16 @@ struct Child {
 }
 
 impl Companions {
-    /// The caller must have one thread.
-    pub fn start(init: BorrowedFd) -> io::Result<Self> {
+    /// The caller must have one thread, and be in the container's network. Anyone can read a process's mounts and
+    /// network in `/proc`, so the lodger is shut in `cell`, a folder with no mount beneath it.
+    pub fn start(init: BorrowedFd, cell: &Path) -> io::Result<Self> {
         let ((warden, lifeline), own) = (io::pipe()?, pidfd_open(Pid::this())?);
-        let watchdog = Child::start(&[warden.as_fd(), init], || {
+        let watchdog = Child::start(&[warden.as_fd(), init], None, || {
             await_end(warden.as_fd());
             let _ = pidfd_send_signal(init, Signal::SIGKILL);
         })?;
         setns(init, CloneFlags::CLONE_NEWPID)?;
-        let lodger = Child::start(&[warden.as_fd()], || await_end(warden.as_fd()));
+        let lodger = Child::start(&[warden.as_fd()], Some(cell), || await_end(warden.as_fd()));
         setns(own, CloneFlags::CLONE_NEWPID)?;
         Ok(Self { lodger: lodger?, _watchdog: watchdog, _lifeline: lifeline })
     }
@@ -46,11 +48,16 @@ impl Companions {
     pub fn await_exit(&self) {
         await_end(self.lodger.handle.as_fd());
     }
+
+    pub fn exits_within(&self, milliseconds: u8) -> bool {
+        poll(&mut [PollFd::new(self.lodger.handle.as_fd(), PollFlags::POLLIN)], milliseconds) == Ok(1)
+    }
 }
 
 impl Child {
-    /// One that cannot close the warden's other descriptors ends at once, and the container with it.
-    fn start(keep: &[BorrowedFd], life: impl FnOnce()) -> io::Result<Self> {
+    /// Returns once it has its root and has closed the other descriptors. One that cannot ends, and the container too.
+    fn start(keep: &[BorrowedFd], root: Option<&Path>, life: impl FnOnce()) -> io::Result<Self> {
+        let (settled, unsettled) = io::pipe()?;
         let fork = || process::fork_into(CloneFlags::empty(), None);
         let mut forked = fork();
         // A thread that has been joined may not be quite gone.
@@ -62,8 +69,11 @@ impl Child {
             forked = fork();
         }
         let Some(pid) = forked? else {
-            process::exit_after_keeping(keep, |closed| closed.map_or((), |()| life()))
+            let shut_in = root.map_or(Ok(()), |root| chdir(root).and_then(|()| chroot(".")));
+            process::exit_after_keeping(keep, |closed| shut_in.and(closed).map_or((), |()| life()))
         };
+        drop(unsettled);
+        await_end(settled.as_fd());
         Ok(Self { pid, handle: pidfd_open(pid)? })
     }
 }

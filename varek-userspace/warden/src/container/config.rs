@@ -66,6 +66,15 @@ struct Hooks {
 #[derive(Deserialize)]
 struct Linux {
     seccomp: Option<Seccomp>,
+    namespaces: Vec<Namespace>,
+}
+
+#[derive(Deserialize)]
+struct Namespace {
+    #[serde(rename = "type")]
+    kind: String,
+    /// Of one that the container joins.
+    path: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -81,6 +90,12 @@ pub fn read<T: DeserializeOwned>(bundle: &Path) -> Result<T, Error> {
 }
 
 impl Config {
+    /// Not those that it shares with its pod.
+    pub fn own_namespaces(&self) -> Vec<&str> {
+        let own = self.linux.namespaces.iter().filter(|it| it.path.as_deref().unwrap_or_default().is_empty());
+        own.map(|namespace| namespace.kind.as_str()).collect()
+    }
+
     /// Refuses early, and with a reason, what the hooks or the check of the filter would refuse at the launch.
     pub fn ensure_fit(&self, bundle: &Path, places: &Places, stage: &Stage) -> Result<(), Error> {
         let Process { user, capabilities, no_new_privileges, args, .. } = &self.process;

@@ -1,16 +1,19 @@
 //! A container's first process: held back before its launch, tied to its warden's life, and seen to end.
 
+use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::sched::{CloneFlags, setns};
 use nix::sys::ptrace::{self, Options};
+use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use varek_sandbox::{Killer, Outcome};
 use varek_sys::bpf::filters;
@@ -44,11 +47,13 @@ impl Init {
         is_shared("user").then_some(()).ok_or_else(|| unfit("have no user namespace"))
     }
 
-    /// The caller must have one thread.
-    pub fn seize(pid: Pid) -> io::Result<Self> {
+    /// Moves the caller, which must have one thread, into the container's network. Whatever is dialled for the
+    /// container then comes from its own address, and meets its own firewall.
+    pub fn seize(pid: Pid, cell: &Path) -> io::Result<Self> {
         let handle = pidfd_open(pid)?;
+        setns(&handle, CloneFlags::CLONE_NEWNET)?;
         let killer = Killer::of(handle.try_clone()?);
-        let init = Self { pid, killer, companions: Companions::start(handle.as_fd())?, handle };
+        let init = Self { pid, killer, companions: Companions::start(handle.as_fd(), cell)?, handle };
         ptrace::seize(pid, Options::PTRACE_O_TRACESYSGOOD | Options::PTRACE_O_EXITKILL)?;
         ptrace::interrupt(pid)?;
         Ok(init)
@@ -78,8 +83,23 @@ impl Init {
         }
     }
 
-    pub fn release(&self) {
+    /// Lets it launch. Until it has, the hooks stop each process that the runtime adds, so those are then continued.
+    pub fn release(&self, members: impl Fn() -> HashSet<Pid>) {
+        const TURN_MS: u8 = 20;
+        // A hook that was preempted can stop its process well after the launch.
+        let mut turns_left = 100;
+        let program = || fs::metadata(self.entry("exe")).ok().map(|file| (file.dev(), file.ino()));
+        let runtime = program();
         let _ = ptrace::detach(self.pid, None);
+        while turns_left > 0 && !self.companions.exits_within(TURN_MS) {
+            turns_left -= i32::from(program() != runtime);
+            let members = members();
+            let waits = |pid: &&Pid| {
+                let Some([state, parent]) = stat(**pid, [3, 4]) else { return false };
+                state == "T" && parent.parse().is_ok_and(|parent| !members.contains(&Pid::from_raw(parent)))
+            };
+            members.iter().filter(waits).for_each(|&pid| _ = kill(pid, Signal::SIGCONT));
+        }
     }
 
     pub fn root(&self) -> io::Result<OwnedFd> {
@@ -125,10 +145,8 @@ impl Init {
 
     fn exit_status(&self) -> Option<ExitStatus> {
         const EXITING: u32 = 4;
-        let stat = fs::read(self.entry("stat")).ok()?;
-        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let field = |number: usize| after_name.split_whitespace().nth(number - 3)?.parse::<u32>().ok();
-        (field(9)? & EXITING != 0).then_some(ExitStatus::from_raw(field(52)? as i32))
+        let [flags, status] = stat(self.pid, [9, 52])?.map(|field| field.parse::<u32>().ok());
+        (flags? & EXITING != 0).then_some(ExitStatus::from_raw(status? as i32))
     }
 
     fn entry(&self, name: &str) -> PathBuf {
@@ -140,4 +158,11 @@ impl Drop for Init {
     fn drop(&mut self) {
         self.killer.kill();
     }
+}
+
+/// Fields of a process's `stat`, numbered as in proc(5).
+fn stat<const N: usize>(pid: Pid, numbers: [usize; N]) -> Option<[String; N]> {
+    let text = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?;
+    Some(numbers.map(|number| after_name.split_whitespace().nth(number - 3).unwrap_or_default().into()))
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -10,9 +10,11 @@ use std::path::{Path, PathBuf};
 use nix::libc::{O_NOCTTY, O_NOFOLLOW, O_NONBLOCK, O_PATH};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, socket};
 use nix::unistd::{chroot, fchdir};
 use varek_egress::STUB;
-use varek_sandbox::{Egress, GENERATED_FOLDER, Generated};
+use varek_sandbox::{Egress, GENERATED_FOLDER, Generated, Identity};
+use varek_sys::mediate::thread;
 
 use crate::Error;
 
@@ -39,6 +41,20 @@ pub fn beneath<T: Send>(
     })
 }
 
+/// Like [`beneath`] in a container, but with its user's rights alone. The image decides where a path leads, and its
+/// `/proc` has links that root could follow to the node.
+pub fn as_user<T: Send>(
+    root: BorrowedFd,
+    process: BorrowedFd,
+    Identity { uid, gid, groups }: &Identity,
+    work: impl FnOnce() -> Result<T, Error> + Send,
+) -> Result<T, Error> {
+    beneath(root, Some(process), || {
+        let assumed = thread::set_ids(*uid, *gid, groups).and_then(|()| thread::use_capabilities(0));
+        assumed.map_err(Error::during("take the container's ids")).and_then(|()| work())
+    })
+}
+
 /// The hooks remember folders by their mounts, so the node's later mounts must stay out.
 pub fn fix_mounts() -> Result<(), Error> {
     mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_PRIVATE, NONE)
@@ -54,11 +70,16 @@ pub fn home_of(uid: u32) -> PathBuf {
     settings("/etc/passwd").lines().find_map(home).unwrap_or("/".into())
 }
 
-/// The first that the container would have asked itself.
+/// The first that a program beneath this thread's root would ask.
 pub fn name_server() -> Option<SocketAddr> {
     let address =
         |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse::<IpAddr>().ok();
     settings("/etc/resolv.conf").lines().find_map(address).map(|address| (address, STUB.port()).into())
+}
+
+/// Whether reading a file to its end would neither wait nor take long.
+pub fn is_plain_or_missing(path: &str) -> bool {
+    fs::metadata(path).map_or(true, |file| file.is_file() && file.len() <= MAX_SETTINGS_BYTES)
 }
 
 /// Empty unless it is a plain file. The image decides what lies there.
@@ -91,6 +112,12 @@ pub fn listen(egress: &mut Egress) -> io::Result<Vec<OwnedFd>> {
         file.contents = text.into();
     }
     Ok(doors)
+}
+
+/// The hooks let a container reach its resolver's address by TCP too, so no neighbour may listen there.
+pub fn occupy(resolver: Ipv4Addr) -> nix::Result<OwnedFd> {
+    let held = socket(AddressFamily::Inet, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
+    bind(held.as_raw_fd(), &SockaddrIn::from(SocketAddrV4::new(resolver, STUB.port()))).map(|()| held)
 }
 
 /// Writes the files into the folder that the container has at [`GENERATED_FOLDER`], and puts them in the place of its own.

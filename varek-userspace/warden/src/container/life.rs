@@ -5,8 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::thread;
 
-use nix::sched::{CloneFlags, setns};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, alarm};
 use serde_json::json;
 use varek_daemon::{Backend, Client, Entrance, Home, Lease, Opened};
 use varek_mediator::Mediator;
@@ -29,6 +28,8 @@ use crate::sockets::Sockets;
 use crate::watch::{Live, Watch};
 use crate::{Error, Request};
 
+const READY_SECONDS: u32 = 300;
+
 /// A container that its runtime is still building, and that can launch nothing.
 pub struct Claimed {
     // Dropped in this order, so that nothing is left to clear away when the runtime sees the container stop.
@@ -50,6 +51,7 @@ struct Ready {
     mediator: Mediator,
     door: Door,
     watch: Watch,
+    _resolver_port: Option<OwnedFd>,
 }
 
 impl Claimed {
@@ -66,10 +68,8 @@ impl Claimed {
         let daemon = Client::never_starting(Home::new(&places.runtime_dir));
         let inlet = Inlet::open(daemon.home(), &state.id).map_err(Error::during("listen for the daemon"))?;
         daemon.claim(state.pid, &foreseen.settings.limits).map_err(explain)?;
-        let init = Init::seize(pid).map_err(Error::during("hold the container's first process"))?;
-        // Whatever is dialled for the container then comes from its own address, and meets its own firewall.
-        setns(init.handle(), CloneFlags::CLONE_NEWNET)
-            .map_err(Error::during("enter the container's network"))?;
+        let init = Init::seize(pid, &stage.bare_root())
+            .map_err(Error::during("hold the container's first process"))?;
         Ok(Self { inlet, stage, init, state, config, order, places: places.clone(), daemon })
     }
 
@@ -78,8 +78,11 @@ impl Claimed {
         if !self.init.hold_at_launch().map_err(Error::during("follow the container's runtime"))? {
             return Ok(Vec::new());
         }
-        let Ready { request, live, lease, mediator, door, watch } =
+        // A FIFO in the image could hold the warden, and with it the container, for ever.
+        alarm::set(READY_SECONDS);
+        let Ready { request, live, lease, mediator, door, watch, _resolver_port } =
             self.make_ready().inspect_err(|error| self.init.tell(&error.to_string()))?;
+        alarm::cancel();
         let latecomers = Latecomers::default();
         let steering = Steering { live: &live, mediator: &mediator, request: &request, has_landlock: false };
         let obey = |order, uid| match order {
@@ -93,7 +96,7 @@ impl Claimed {
                 named("varek-inlet").spawn_scoped(scope, || latecomers.serve(&self.inlet, mediate))
             });
             let outcome = started.and_then(|_| steering.watch_expiry(scope)).map(|_expiry| {
-                self.init.release();
+                self.init.release(|| live.sockets.processes());
                 self.init.wait()
             });
             door.close();
@@ -128,6 +131,8 @@ impl Claimed {
             inside::show(&view.files, &self.stage.generated(), seat.root.as_fd(), init.handle())?;
         }
         let entrance = Entrance { entrant, resolver: spec.egress.and_then(|egress| egress.resolver) };
+        let _resolver_port = entrance.resolver.map(inside::occupy).transpose();
+        let _resolver_port = _resolver_port.map_err(Error::during("listen in the container's network"))?;
         let stated = &request.policy.settings.limits;
         let (Opened { cgroup, hooks, limits, ticket }, lease) =
             daemon.open_container(&table.source(), rules.mode(), stated, entrance).map_err(explain)?;
@@ -139,7 +144,7 @@ impl Claimed {
         }
         start.isolation = json!({
             "container": { "id": self.state.id, "labels": order.labels, "filter_instructions": program.len() },
-            "namespaces": ["pid", "mount", "ipc", "network"], "user_namespace": false,
+            "namespaces": self.config.own_namespaces(), "user_namespace": false,
             "uid": user.uid, "gid": user.gid, "landlock": varek_sandbox::Landlock::Unused, "noexec_mounts": [],
             "killable_wait": false, "hooks": true, "tracer": false, "mappings_race_proof": true, "limits": limits,
         });
@@ -166,12 +171,15 @@ impl Claimed {
         let door = Door::open(places, live.scribe.desk().stream.run_id())?;
         live.scribe.desk().meter.report.started =
             Some((Backend::Bpf, request.began.elapsed().as_micros() as u64));
-        Ok(Ready { watch: Watch::start(&live)?, request, live, lease, mediator, door })
+        Ok(Ready { watch: Watch::start(&live)?, request, live, lease, mediator, door, _resolver_port })
     }
 
     /// The container as a sandbox would be described, with the files that lead its programs to the egress process.
     fn spec(&self, request: &Request, egress: Option<&Started>, root: &OwnedFd) -> Result<Spec, Error> {
-        inside::beneath(root.as_fd(), Some(self.init.handle()), || {
+        inside::as_user(root.as_fd(), self.init.handle(), &request.account.identity, || {
+            if egress.is_some() && !inside::is_plain_or_missing("/etc/nsswitch.conf") {
+                return Err(config::unfit("have a plain file, or none, at /etc/nsswitch.conf"));
+            }
             let mut spec = Spec { env: request.set.clone(), ..request.spec()? };
             egress.iter().for_each(|egress| egress.furnish(&mut spec));
             Ok(spec)

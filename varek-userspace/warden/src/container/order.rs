@@ -33,6 +33,8 @@ pub struct Order {
     pub flow_policy: Option<String>,
     /// In PEM: the authorities that the proxy verifies servers against.
     pub trust_bundle: Option<String>,
+    /// Where its names are looked up. On a node with a ceiling, the container's own `resolv.conf` does not count.
+    pub dns_server: Option<std::net::SocketAddr>,
     /// A user's token.
     pub on_behalf_of: Option<String>,
     /// Whose container it is. They go into the stream.
@@ -132,5 +134,12 @@ impl Mount {
     fn read_only(source: PathBuf, destination: &str) -> Self {
         let options = ["bind", "rprivate", "ro", "nosuid", "nodev", "noexec"].map(String::from).into();
         Self { destination: destination.into(), source, kind: "bind".into(), options }
+    }
+}
+
+impl Additions {
+    /// Removes what was staged, for a container that will not come.
+    pub fn discard(self) {
+        let _ = self.hook.args.last().map(std::fs::remove_dir_all);
     }
 }

@@ -24,28 +24,41 @@ impl Claimed {
         let mut sources = terms::sources(stage, places, order)?;
         (sources.command, sources.workspace) = (args.iter().map(OsString::from).collect(), cwd.clone());
         (sources.uid, sources.path) = (user.uid, self.variable("PATH").unwrap_or_default());
-        let (mut policy, mut gate, dns_server) =
-            inside::beneath(root.as_fd(), Some(self.init.handle()), || {
-                inside::fix_mounts()?;
-                let ceiling = Path::new(NODE_CONFIG).join(CEILING);
-                if ceiling.symlink_metadata().is_ok() {
-                    return Err(unfit(format_args!("have no {} of its own", ceiling.display())));
-                }
-                sources.home = self.variable("HOME").map_or_else(|| inside::home_of(user.uid), Into::into);
-                let mut policy = terms::read(&sources, order)?;
-                let gate = Gate::decide(submission, &sources, &mut policy)?;
-                Ok((policy, gate, inside::name_server()))
-            })?;
+        let groups = user.additional_gids.clone().unwrap_or_default();
+        let identity = Identity { uid: user.uid, gid: user.gid, groups };
+        let staged = stage.texts().map_err(Error::during("list the staged policies"))?;
+        let (root, init) = (root.as_fd(), self.init.handle());
+        inside::beneath(root, Some(init), inside::fix_mounts)?;
+        let (mut policy, mut gate, own_server) = inside::as_user(root, init, &identity, || {
+            let ceiling = Path::new(NODE_CONFIG).join(CEILING);
+            if ceiling.symlink_metadata().is_ok() {
+                return Err(unfit(format_args!("have no {} of its own", ceiling.display())));
+            }
+            sources.home = self.variable("HOME").map_or_else(|| inside::home_of(user.uid), Into::into);
+            staged.ensure_in_sight()?;
+            let mut policy = terms::read(&sources, order)?;
+            let gate = Gate::decide(submission, &sources, &mut policy)?;
+            staged.ensure_in_sight().map(|()| (policy, gate, inside::name_server()))
+        })?;
         terms::settle_network(&mut policy);
+        // A server of the container's choice could give a ceiling's names any address. In the container's network,
+        // the loopback is not the node's.
+        let nodes_server = || inside::name_server().filter(|server| !server.ip().is_loopback());
+        let dns_server =
+            order.dns_server.or(own_server.filter(|_| sources.ceiling.is_none())).or_else(nodes_server);
+        if dns_server.is_none() && (policy.needs_egress() || order.on_behalf_of.is_some()) {
+            return Err(Error::Unmet(
+                "no name server is known for this container; give `--dns-server`".into(),
+            ));
+        }
         gate.iter_mut().try_for_each(Gate::count)?;
 
         let trust_bundle =
             order.trust_bundle.as_ref().map(|pem| stage.file("trust-bundle", pem)).transpose()?;
         let mut evidence = varek_evidence::Options::new(&places.log_dir, &places.key);
         evidence.anchor = places.anchor.clone();
-        let groups = user.additional_gids.clone().unwrap_or_default();
         let account = Account {
-            identity: Identity { uid: user.uid, gid: user.gid, groups },
+            identity,
             name: user.uid.to_string(),
             home: sources.home.clone(),
             shell: "/bin/sh".into(),

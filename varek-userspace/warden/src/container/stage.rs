@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -10,9 +10,10 @@ use varek_daemon::Home;
 use varek_policy::{PACK_ENDINGS, Places};
 
 use super::Order;
+use super::config::unfit;
 use crate::Error;
 
-/// Where the container has the texts of its policy, which its warden reads there. Only root can enter.
+/// Where the container has the texts of its policy, which its warden reads there. The keystone shuts it.
 pub const POLICIES: &str = "/.varek";
 pub const NODE_CONFIG: &str = "/etc/varek";
 pub const CEILING: &str = "ceiling.policy";
@@ -20,7 +21,11 @@ pub const CEILING: &str = "ceiling.policy";
 const VERSION: u32 = 1;
 const ORDER: &str = "order.json";
 /// A runtime builds a container soon after it is prepared, or never.
-const KEPT_FOR: Duration = Duration::from_secs(3600);
+const KEPT_FOR: Duration = Duration::from_secs(600);
+/// For the waiting stages of one Kubernetes namespace, or of none. They are in memory that the runtime needs too.
+const MAX_WAITING_BYTES: u64 = 64 << 20;
+/// What a stage is taken to cost besides its order's texts.
+const STAGE_BYTES: u64 = 64 << 10;
 
 /// Dropping it removes the folder.
 pub struct Stage {
@@ -36,12 +41,22 @@ impl Stage {
             fs::create_dir_all(&places.runtime_dir)?;
             fs::DirBuilder::new().recursive(true).mode(0o700).create(&all)?;
             sweep(&all);
-            let stage =
-                Self::hold(tempfile::Builder::new().prefix("").rand_bytes(20).tempdir_in(&all)?.keep())?;
-            fs::DirBuilder::new().recursive(true).mode(0o700).create(stage.policies())?;
-            fs::create_dir(stage.generated())?;
-            fs::set_permissions(stage.generated(), Permissions::from_mode(0o755))?;
-            order.policy.iter().try_for_each(|text| fs::write(stage.policies().join("policy"), text))?;
+            let owner = varek_daemon::digest(order.labels.get("namespace").map_or(&[][..], String::as_bytes));
+            if waiting_bytes(&all, &owner[..16]) > MAX_WAITING_BYTES {
+                return Err(io::Error::other(
+                    "too many containers were prepared and never started; try again later",
+                ));
+            }
+            let stage = Self::hold(
+                tempfile::Builder::new().prefix(&owner[..16]).rand_bytes(20).tempdir_in(&all)?.keep(),
+            )?;
+            [stage.bare_root(), stage.policies(), stage.generated()]
+                .iter()
+                .try_for_each(|it| make_open(it, None))?;
+            order
+                .policy
+                .iter()
+                .try_for_each(|text| make_open(&stage.policies().join("policy"), Some(text.as_bytes())))?;
             stage.copy_node_policies(places)?;
             fs::write(stage.folder.join(ORDER), serde_json::to_vec(&(VERSION, order))?)?;
             Ok::<_, io::Error>(stage)
@@ -86,6 +101,20 @@ impl Stage {
         self.folder.join("generated")
     }
 
+    pub fn texts(&self) -> io::Result<Texts> {
+        let (mut found, mut waiting) = (Vec::new(), vec![PathBuf::from(&POLICIES[1..])]);
+        while let Some(name) = waiting.pop() {
+            let staged = self.bare_root().join(&name);
+            if staged.is_dir() {
+                for entry in fs::read_dir(&staged)? {
+                    waiting.push(name.join(entry?.file_name()));
+                }
+            }
+            found.push((Path::new("/").join(name), inode_of(&staged)?));
+        }
+        Ok(Texts(found))
+    }
+
     /// Gives a text a file, for what reads only those.
     pub fn file(&self, name: &str, text: &str) -> Result<PathBuf, Error> {
         let path = self.folder.join(name);
@@ -108,7 +137,7 @@ impl Stage {
         for (from, to) in [(Path::new(NODE_CONFIG), "node"), (&places.packs_dir, "packs")] {
             let to = self.policies().join(to);
             let _ = fs::remove_dir_all(&to);
-            fs::create_dir(&to)?;
+            make_open(&to, None)?;
             let entries = match fs::read_dir(from) {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 entries => entries?,
@@ -117,7 +146,7 @@ impl Stage {
                 let name = entry?.file_name();
                 if PACK_ENDINGS.iter().any(|ending| name.as_encoded_bytes().ends_with(ending.as_bytes())) {
                     let text = varek_policy::read_text(&from.join(&name)).map_err(io::Error::other)?;
-                    fs::write(to.join(name), text)?;
+                    make_open(&to.join(name), Some(&text))?;
                 }
             }
         }
@@ -129,6 +158,38 @@ impl Drop for Stage {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.folder);
     }
+}
+
+/// Each staged file and folder, by its name in the container.
+pub struct Texts(Vec<(PathBuf, (u64, u64))>);
+
+impl Texts {
+    /// Call this beneath the container's root. A link or a mount of its own could put other texts in their place.
+    pub fn ensure_in_sight(&self) -> Result<(), Error> {
+        match self.0.iter().find(|(name, staged)| inode_of(name).ok() != Some(*staged)) {
+            Some((name, _)) => Err(unfit(format_args!("have nothing of its own at {}", name.display()))),
+            None => Ok(()),
+        }
+    }
+}
+
+fn inode_of(path: &Path) -> io::Result<(u64, u64)> {
+    path.symlink_metadata().map(|found| (found.dev(), found.ino()))
+}
+
+/// Makes a file, or else a folder, that the container's user can read whatever the umask.
+fn make_open(path: &Path, text: Option<&[u8]>) -> io::Result<()> {
+    text.map_or_else(|| fs::create_dir(path), |text| fs::write(path, text))?;
+    fs::set_permissions(path, Permissions::from_mode(if text.is_some() { 0o644 } else { 0o755 }))
+}
+
+fn waiting_bytes(all: &Path, owner: &str) -> u64 {
+    let stages = fs::read_dir(all).into_iter().flatten().flatten();
+    let owned = stages.filter(|stage| stage.file_name().as_encoded_bytes().starts_with(owner.as_bytes()));
+    owned
+        .flat_map(|stage| stage.path().join(ORDER).metadata())
+        .map(|order| 2 * order.len() + STAGE_BYTES)
+        .sum()
 }
 
 /// Removes what killed wardens have left, and what was staged for containers that never came.

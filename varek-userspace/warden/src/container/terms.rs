@@ -61,10 +61,7 @@ pub fn sources(stage: &Stage, places: &Places, order: &Order) -> Result<varek_po
 /// Call this beneath a root that has the staged texts.
 pub fn read(sources: &varek_policy::Request, order: &Order) -> Result<Effective, Error> {
     let mut policy = assemble(sources).map_err(|error| refusal(order, error))?;
-    let given = order.policy.as_ref().map(|text| varek_daemon::digest(text.as_bytes()));
-    if given.is_some_and(|digest| digest != policy.sha256) {
-        return Err(refusal(order, format_args!("the container has another text at {POLICIES}")));
-    } else if let Some(what) = uncarried(&policy) {
+    if let Some(what) = uncarried(&policy) {
         return Err(not_carried(order, what));
     } else if policy.settings.require_plan && order.plan.is_none() {
         return Err(refusal(order, "`require plan` admits only a container that is given a plan"));
