@@ -1,5 +1,6 @@
 //! `varek node`.
 
+use std::net::IpAddr;
 use std::path::{PathBuf, absolute};
 use std::process::ExitCode;
 
@@ -11,6 +12,9 @@ pub struct Arguments {
     /// Reach the API server with this file [default: the service account of the pod that this runs in]
     #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+    /// Look pods' host names up at this server [default: that of the pod that this runs in]
+    #[arg(long, value_name = "ADDR")]
+    cluster_dns: Option<IpAddr>,
     /// Where the runtime takes NRI plugins
     #[arg(long, value_name = "FILE", default_value = "/var/run/nri/nri.sock")]
     nri_socket: PathBuf,
@@ -40,6 +44,7 @@ impl Arguments {
         match varek_node::serve(Options {
             places,
             kubeconfig: self.kubeconfig,
+            cluster_dns: self.cluster_dns,
             runtime_classes: self.runtime_class,
             nri_socket: (!self.no_nri).then_some(self.nri_socket),
             seccomp_dir: self.seccomp_dir,

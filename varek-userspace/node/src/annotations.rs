@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use crate::Error;
 
 const PREFIX: &str = "varek.dev/";
+/// Under these a runtime says whose container it is.
+const RUNTIME_PREFIXES: [&str; 3] = ["io.kubernetes.cri.", "io.kubernetes.pod.", "io.kubernetes.container."];
 const MAX_NAME: usize = 253;
 
 /// The names are of objects in the pod's namespace.
@@ -26,6 +28,9 @@ impl Wishes {
         let (mut policy, mut plan, mut plan_sha256, mut on_behalf_of) = (None, None, None, None);
         for (key, value) in annotations {
             match key.strip_prefix(PREFIX) {
+                None if RUNTIME_PREFIXES.iter().any(|prefix| key.starts_with(prefix)) => {
+                    return Err(Error::unfit("leave the io.kubernetes annotations to the runtime"));
+                }
                 None => {}
                 Some("policy") => policy = Some(object_name(value)?),
                 Some("plan") => plan = Some(object_name(value)?),

@@ -1,6 +1,7 @@
 //! From a container's name to its order.
 
 use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::time::Instant;
 
@@ -12,8 +13,9 @@ use varek_warden::container::Order;
 use crate::annotations::Wishes;
 use crate::api::{Api, PLAN, POD, POLICY, SECRET};
 use crate::pod::Pod;
-use crate::{Error, fitness};
+use crate::{Error, Options, fitness};
 
+const DNS_PORT: u16 = 53;
 /// The keys under which containerd, and then CRI-O, give a [`Subject`]'s fields in a container's configuration.
 const RUNTIME_KEYS: [[&str; 4]; 2] = [
     [
@@ -94,12 +96,18 @@ struct Secret {
 pub struct Cluster {
     api: Api,
     runtime_classes: Vec<String>,
+    dns_server: Option<SocketAddr>,
 }
 
 impl Cluster {
-    /// Pods may name these runtime classes, or none.
-    pub fn new(kubeconfig: Option<&Path>, runtime_classes: Vec<String>) -> Result<Self, Error> {
-        Ok(Self { api: Api::new(kubeconfig)?, runtime_classes })
+    pub fn new(options: &Options) -> Result<Self, Error> {
+        let api = Api::new(options.kubeconfig.as_deref())?;
+        let dns = match options.cluster_dns {
+            None if options.kubeconfig.is_none() => Some(own_name_server()?),
+            given => given,
+        };
+        let dns_server = dns.map(|address| (address, DNS_PORT).into());
+        Ok(Self { api, runtime_classes: options.runtime_classes.clone(), dns_server })
     }
 
     /// Nothing is cached: a container starts under what the API server holds at that moment, or not at all.
@@ -120,6 +128,7 @@ impl Cluster {
             flow_policy: unless_empty(spec.flow_policy),
             trust_bundle: unless_empty(spec.trust_bundle),
             on_behalf_of: token,
+            dns_server: self.dns_server,
             labels: labels.into_iter().map(|(key, value)| (key.into(), value.clone())).collect(),
         })
     }
@@ -164,6 +173,16 @@ impl Cluster {
         token
             .ok_or_else(|| Error::Refused(format!("the Secret {name} must hold a JWT under the key `token`")))
     }
+}
+
+/// The kubelet gives the node's pod the cluster's. A tenant's own `resolv.conf` could be covered by a volume.
+fn own_name_server() -> Result<IpAddr, Error> {
+    let file = Path::new("/etc/resolv.conf");
+    let text = std::fs::read(file).map_err(Error::file("read", file))?;
+    let first = resolv_conf::Config::parse_with_errors(&text).0.nameservers.into_iter().next();
+    first
+        .map(Into::into)
+        .ok_or_else(|| Error::Refused("/etc/resolv.conf names no server; give --cluster-dns".into()))
 }
 
 #[cfg(test)]

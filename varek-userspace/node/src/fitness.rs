@@ -23,6 +23,16 @@ pub fn faults(pod: &Spec, container: &Container, runtime_classes: &[String]) -> 
             pod.dns_policy == "ClusterFirst" && pod.dns_config.nameservers.is_empty(),
             "use dnsPolicy ClusterFirst, with no nameservers of the pod's own",
         ),
+        (pod.host_users != Some(false), "leave hostUsers on"),
+        // It would give the node's files and sockets names that the ceiling does not know.
+        (pod.volumes.iter().all(|volume| volume.host_path.is_none()), "use no hostPath volume"),
+        (
+            container
+                .volume_mounts
+                .iter()
+                .all(|mount| mount.mount_propagation.as_ref().is_none_or(|how| how == "None")),
+            "leave mountPropagation off",
+        ),
         // A runtime with a kernel of its own would run the container out of the hooks' sight.
         (
             pod.runtime_class_name.as_ref().is_none_or(|class| runtime_classes.contains(class)),

@@ -1,6 +1,6 @@
 //! Node mode: confines the containers of annotated pods, with orders read from the Kubernetes API.
 //!
-//! [`Cluster`] turns a container's name into the warden's order. The NRI plugin asks it as the runtime creates a
+//! `Cluster` turns a container's name into the warden's order. The NRI plugin asks it as the runtime creates a
 //! container. Where there is no NRI, the runtime's wrapper asks at the [desk].
 
 mod annotations;
@@ -13,8 +13,9 @@ mod install;
 mod node;
 mod nri;
 mod pod;
+mod workers;
 
 pub use annotations::asks_for_varek;
-pub use cluster::{Cluster, Subject};
+pub use cluster::Subject;
 pub use error::Error;
 pub use node::{Options, serve};

@@ -1,6 +1,7 @@
 //! One node's service, from its start on.
 
 use std::convert::Infallible;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -8,14 +9,19 @@ use std::sync::atomic::AtomicBool;
 use varek_policy::Places;
 use varek_warden::container::{Additions, Order};
 
+use crate::cluster::Cluster;
 use crate::desk::Desk;
 use crate::install::{install_profile, install_program};
-use crate::{Cluster, Error, nri};
+use crate::workers::Workers;
+use crate::{Error, nri};
 
 pub struct Options {
     pub places: Places,
     /// Without one, the service account of the node's own pod.
     pub kubeconfig: Option<PathBuf>,
+    /// Where wardens look names up. In a pod, the default is that pod's own server.
+    pub cluster_dns: Option<IpAddr>,
+    /// Pods may name these, or none.
     pub runtime_classes: Vec<String>,
     /// `None` where the runtime has no NRI.
     pub nri_socket: Option<PathBuf>,
@@ -34,15 +40,17 @@ pub(crate) struct Node {
     pub cluster: Cluster,
     /// Whether the runtime has the plugin in its list.
     pub is_attached: AtomicBool,
+    pub workers: Workers,
 }
 
 /// Returns only if it cannot start.
 pub fn serve(options: Options) -> Result<Infallible, Error> {
-    let cluster = Cluster::new(options.kubeconfig.as_deref(), options.runtime_classes.clone())?;
+    let cluster = Cluster::new(&options)?;
     let desk = Desk::open(&options.places.runtime_dir)?;
     install_profile(&options.seccomp_dir)?;
     install_program(&options.program)?;
-    let node = Arc::new(Node { options, cluster, is_attached: AtomicBool::new(false) });
+    let node =
+        Arc::new(Node { options, cluster, is_attached: AtomicBool::new(false), workers: Workers::default() });
     (node.options.say)("node started".into());
     std::thread::scope(|scope| {
         if let Some(socket) = &node.options.nri_socket {

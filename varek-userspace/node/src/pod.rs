@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -31,6 +32,8 @@ pub struct Spec {
     pub host_pid: bool,
     #[serde(rename = "hostIPC")]
     pub host_ipc: bool,
+    pub host_users: Option<bool>,
+    pub volumes: Vec<Volume>,
     pub share_process_namespace: bool,
     pub dns_policy: String,
     pub dns_config: Dns,
@@ -50,6 +53,19 @@ pub struct Container {
     pub command: Vec<String>,
     pub security_context: Security,
     pub target_container_name: String,
+    pub volume_mounts: Vec<VolumeMount>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Volume {
+    pub host_path: Option<IgnoredAny>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeMount {
+    pub mount_propagation: Option<String>,
 }
 
 /// A container's context. A pod's has only the first three fields, which serve where a container leaves them out.

@@ -38,10 +38,3 @@ spec:
 image: {{ printf "%s:%s" $repository (default .Chart.AppVersion .Values.image.tag) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
-
-{{/* The wardens run on the host, so these have the same paths in the pod. */}}
-{{- define "varek.ownFolders" -}}
-- {name: run, mountPath: /run/varek}
-- {name: config, mountPath: /etc/varek}
-- {name: state, mountPath: /var/lib/varek}
-{{- end }}

@@ -47,6 +47,12 @@ spec:
     - expression: >-
         object.spec.dnsPolicy == 'ClusterFirst' && size(object.spec.?dnsConfig.?nameservers.orValue([])) == 0
       message: use dnsPolicy ClusterFirst, with no nameservers of the pod's own
+    - expression: object.spec.?hostUsers.orValue(true) == true
+      message: leave hostUsers on
+    - expression: object.spec.?volumes.orValue([]).all(volume, !has(volume.hostPath))
+      message: use no hostPath volume
+    - expression: "!variables.annotations.exists(key, key.matches('^io[.]kubernetes[.](cri|pod|container)[.]'))"
+      message: leave the io.kubernetes annotations to the runtime
     - expression: >-
         !has(object.spec.runtimeClassName) || object.spec.runtimeClassName in {{ toJson .Values.runtimeClasses }}
       message: leave runtimeClassName out, or have it listed in the chart's runtimeClasses
@@ -65,6 +71,8 @@ spec:
         "set allowPrivilegeEscalation to false")
       (list "c.?securityContext.?readOnlyRootFilesystem.orValue(false)"
         "set readOnlyRootFilesystem")
+      (list "c.?volumeMounts.orValue([]).all(mount, mount.?mountPropagation.orValue('None') == 'None')"
+        "leave mountPropagation off")
       (list "size(c.?command.orValue([])) > 0 && c.command[0].startsWith('/')"
         "give a command that starts with an absolute path")
     }}

@@ -19,6 +19,8 @@ spec:
       automountServiceAccountToken: false
       # The daemon knows wardens and containers by their numbers on the host.
       hostPID: true
+      # The node gives wardens this pod's name server as the cluster's.
+      dnsPolicy: ClusterFirst
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector: {{ toJson (merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector) }}
       tolerations: {{ toJson .Values.tolerations }}
@@ -47,12 +49,16 @@ spec:
             # A tenant's policy is loaded in a thread with an empty root. Default profiles refuse its `unshare`.
             capabilities: {drop: [ALL], add: [SYS_CHROOT]}
             seccompProfile: {type: Unconfined}
+            # SELinux would keep an ordinary container from the host's folders and the runtime's socket.
+            seLinuxOptions: {type: spc_t}
           readinessProbe:
             exec: {command: [/usr/bin/varek, node, --ready]}
             timeoutSeconds: 5
           resources: {{ toJson .Values.node.resources }}
           volumeMounts:
-            {{- include "varek.ownFolders" . | nindent 12 }}
+            # The wardens run on the host, so VAREK's folders have the same paths here.
+            - {name: run, mountPath: /run/varek}
+            - {name: config, mountPath: /etc/varek, readOnly: true}
             - {name: program, mountPath: {{ quote .Values.programFolder }}}
             - {name: profile, mountPath: /var/lib/kubelet/seccomp/varek}
             - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
@@ -74,7 +80,9 @@ spec:
             httpGet: {path: /healthz, port: metrics}
           resources: {{ toJson .Values.daemon.resources }}
           volumeMounts:
-            {{- include "varek.ownFolders" . | nindent 12 }}
+            - {name: run, mountPath: /run/varek}
+            - {name: config, mountPath: /etc/varek}
+            - {name: state, mountPath: /var/lib/varek}
             - {name: cgroups, mountPath: /sys/fs/cgroup}
             # If the daemon has to mount it, the pins must outlive the pod.
             - {name: pins, mountPath: /sys/fs/bpf, mountPropagation: Bidirectional}
@@ -82,7 +90,6 @@ spec:
       volumes:
         - {name: run, hostPath: {path: /run/varek, type: DirectoryOrCreate}}
         - {name: config, hostPath: {path: /etc/varek, type: DirectoryOrCreate}}
-        - {name: state, hostPath: {path: /var/lib/varek, type: DirectoryOrCreate}}
         - {name: program, hostPath: {path: {{ quote .Values.programFolder }}, type: DirectoryOrCreate}}
         - name: profile
           hostPath: {path: {{ printf "%s/seccomp/varek" .Values.kubeletFolder | quote }}, type: DirectoryOrCreate}
@@ -91,6 +98,7 @@ spec:
         - {name: nri, hostPath: {path: {{ quote .Values.nri.folder }}, type: DirectoryOrCreate}}
         {{- end }}
         {{- if .Values.daemon.enabled }}
+        - {name: state, hostPath: {path: /var/lib/varek, type: DirectoryOrCreate}}
         - {name: cgroups, hostPath: {path: /sys/fs/cgroup, type: Directory}}
         - {name: pins, hostPath: {path: /sys/fs/bpf, type: Directory}}
         {{- end }}

@@ -37,7 +37,7 @@ impl Node {
     pub fn command(&self, how: &str) -> Command {
         let mut command = self.varek();
         command.args(["node", "--kubeconfig=kubeconfig", "--seccomp-dir=seccomp", "--install=bin/varek"]);
-        command.args(["--runtime-class=crun", how]);
+        command.args(["--runtime-class=crun", "--cluster-dns=192.0.2.53", how]);
         command
     }
 
@@ -54,6 +54,7 @@ impl Node {
         let options = Options {
             places: Places { runtime_dir: self.runtime_dir(), ..Places::beneath(&state, &state) },
             kubeconfig: Some(self.path("kubeconfig")),
+            cluster_dns: None,
             runtime_classes: Vec::new(),
             nri_socket: Some(self.path("nri.sock")),
             seccomp_dir: self.path("seccomp"),

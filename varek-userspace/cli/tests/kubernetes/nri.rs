@@ -84,6 +84,7 @@ fn a_silent_api_server_stops_only_annotated_containers() {
     assert!(runtime.create(&subject, "example.org/note").unwrap().is_none());
     drop(silent);
     runtime.timeout = varek_tests::patience();
+    let subject = varek_node::Subject { namespace: "b".into(), ..subject };
     assert_holds(&runtime.create(&subject, ANNOTATED).err().unwrap(), "cannot be reached");
 }
 

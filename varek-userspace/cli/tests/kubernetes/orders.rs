@@ -46,6 +46,7 @@ fn a_node_reads_the_policy_the_plan_and_the_token() {
 
     let order = node.order(&subject).unwrap();
     assert_eq!((order.policy_name.as_str(), order.dry_run), ("tokens/policy", true));
+    assert_eq!(order.dns_server, "192.0.2.53:53".parse().ok());
     let texts = [order.policy, order.flow_policy, order.trust_bundle, order.plan, order.on_behalf_of];
     assert_eq!(texts.map(Option::unwrap), [POLICY, "flow", "bundle", "steps", "a.b.c"]);
     assert_eq!(
@@ -123,7 +124,9 @@ fn a_node_works_as_the_daemon_set_starts_it() {
         .iter()
         .map(|it| format!(",+{it}"))
         .collect();
-    let script = r#"for folder in /run /opt /var/lib; do mount -t tmpfs none $folder; done
+    let script = r#"mount -t tmpfs none /opt
+        echo 'nameserver 192.0.2.10' >/opt/resolv.conf && mount --bind /opt/resolv.conf /etc/resolv.conf
+        mount -t tmpfs none /var/lib && mount -t tmpfs none /run
         mkdir -p /run/secrets/kubernetes.io/serviceaccount && cd /run/secrets/kubernetes.io/serviceaccount
         printf %s "$TOKEN" >token && printf %s "$AUTHORITY" >ca.crt && printf varek >namespace && exec "$@""#;
     let mut command = Command::new("unshare");
@@ -146,6 +149,7 @@ fn a_node_works_as_the_daemon_set_starts_it() {
     let root = Path::new("/proc").join(server.child.id().to_string()).join("root");
     let order = order(&root.join("run/varek"), &cluster.confined("in-cluster", "agent", POLICY)).unwrap();
     assert_eq!(order.policy.unwrap(), POLICY);
+    assert_eq!(order.dns_server, "192.0.2.10:53".parse().ok());
     for file in ["opt/varek/bin/varek", "var/lib/kubelet/seccomp/varek/unsupervised.json"] {
         assert!(root.join(file).is_file(), "{file}");
     }

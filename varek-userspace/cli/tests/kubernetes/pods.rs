@@ -41,6 +41,7 @@ pub fn fit(name: &str) -> Value {
         "spec": {
             "securityContext": { "runAsNonRoot": true, "seccompProfile": profile },
             "containers": [container("agent")],
+            "volumes": [{ "name": "work", "emptyDir": {} }],
         },
     })
 }
@@ -89,7 +90,14 @@ pub fn admitted() -> Vec<Case> {
         json!({ "spec": { "runtimeClassName": "crun" } }),
         json!({ "metadata": { "annotations": { "example.org/varek.dev": "x" } } }),
     ];
-    cases("fit", of_pod.map(|change| (change, "")).into(), vec![(json!({}), "")])
+    cases(
+        "fit",
+        of_pod.map(|change| (change, "")).into(),
+        vec![(
+            json!({ "volumeMounts": [{ "name": "work", "mountPath": "/work", "mountPropagation": "None" }] }),
+            "",
+        )],
+    )
 }
 
 pub fn unfit() -> Vec<Case> {
@@ -100,6 +108,9 @@ pub fn unfit() -> Vec<Case> {
         (spec(json!({ "hostPID": true })), "hostPID"),
         (spec(json!({ "hostIPC": true })), "hostIPC"),
         (spec(json!({ "shareProcessNamespace": true })), "shareProcessNamespace"),
+        (spec(json!({ "hostUsers": false })), "hostUsers"),
+        (spec(json!({ "volumes": [{ "name": "host", "hostPath": { "path": "/run" } }] })), "hostPath"),
+        (note("io.kubernetes.cri.sandbox-namespace", "other"), "to the runtime"),
         (spec(json!({ "dnsPolicy": "Default" })), "ClusterFirst"),
         (spec(json!({ "dnsConfig": { "nameservers": ["192.0.2.1"] } })), "no nameservers"),
         (spec(json!({ "runtimeClassName": "kata" })), "runtimeClassName"),
@@ -127,6 +138,10 @@ pub fn unfit() -> Vec<Case> {
         (security(json!({ "allowPrivilegeEscalation": null })), "allowPrivilegeEscalation"),
         (security(json!({ "readOnlyRootFilesystem": null })), "readOnlyRootFilesystem"),
         (json!({ "command": ["sh"] }), "absolute path"),
+        (
+            json!({ "volumeMounts": [{ "name": "work", "mountPath": "/work", "mountPropagation": "HostToContainer" }] }),
+            "mountPropagation",
+        ),
         (json!({ "command": null }), "absolute path"),
     ];
     let mut cases = cases("unfit", of_pod, of_container);

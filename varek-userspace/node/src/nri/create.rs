@@ -1,12 +1,13 @@
 //! The answer to one `CreateContainer`, before the runtime's deadline.
 
-use std::sync::{Arc, mpsc};
-use std::thread;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use varek_warden::container::Additions;
 
 use super::messages::{ContainerAdjustment, CreateContainerRequest};
 use crate::node::Node;
-use crate::{Error, Options, Subject, asks_for_varek};
+use crate::{Options, Subject, asks_for_varek};
 
 /// NRI's default, for a request that states none.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -31,25 +32,15 @@ pub fn adjust(
             let env: Vec<String> =
                 container.env.iter().map(|it| String::from_utf8_lossy(it).into_owned()).collect();
             let Options { prepare, places, program, .. } = &node.options;
-            Ok((prepare(places, program, &order, &env)?.into(), order.policy_name))
+            Ok((prepare(places, program, &order, &env)?, order.policy_name))
         }
     };
-    let outcome = within(timeout / 8 * 7, work).map_err(|error| error.to_string());
+    let outcome = node
+        .workers
+        .within(&subject.namespace, timeout / 8 * 7, work, |(additions, _): (Additions, String)| {
+            additions.discard()
+        })
+        .map_err(|error| error.to_string());
     (node.options.say)(subject.outcome(outcome.as_ref().map(|(_, policy)| policy)));
-    outcome.map(|(adjustment, _)| Some(adjustment))
-}
-
-/// Work that is late, or panics, is a refusal.
-fn within<T: Send + 'static>(
-    patience: Duration,
-    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
-) -> Result<T, Error> {
-    let (sender, receiver) = mpsc::channel();
-    let _ = thread::Builder::new().spawn(move || drop(sender.send(work())));
-    receiver.recv_timeout(patience).unwrap_or_else(|_| {
-        Err(Error::Refused(
-            "the container was not prepared in time; if this recurs, raise the runtime's NRI request timeout"
-                .into(),
-        ))
-    })
+    outcome.map(|(additions, _)| Some(additions.into()))
 }
