@@ -102,7 +102,7 @@ impl Change {
         self.pair.new.is_some_and(|new| !new.is_folder() && new.mode & SET_ID != 0)
     }
 
-    /// Whether git refuses to patch it: it lies in a repository's own folder, however some file system might spell that.
+    /// Whether it is a repository's own file, in any file system's spelling. Git patches no such name.
     pub fn is_gits_own(&self) -> bool {
         let mut names = self.path.as_os_str().as_encoded_bytes().split(|byte| b"/\\".contains(byte));
         let is_link =

@@ -88,8 +88,8 @@ impl Store {
         Ok((found, faults))
     }
 
-    /// The workspace of the run whose id starts with `run`, or else the latest that holds `here`. One that is gone still
-    /// counts, so that a repeated command does not reach for an older one.
+    /// The workspace of the run whose id starts with `run`, or else the latest that holds `here`. One that is gone
+    /// still counts, so that a repeated command does not reach for an older one.
     pub fn find(&self, run: Option<&str>, here: &Path) -> Result<Workspace, Error> {
         let (mut all, mut faults) = self.list()?;
         let Some(run) = run else {

@@ -1,5 +1,6 @@
 //! A folder whose contents an agent chose. No link in it is followed, and no mount crossed.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind};
@@ -137,17 +138,16 @@ impl Tree {
     }
 
     /// The extended attributes that belong to the object, by name. Overlayfs's own and capabilities do not.
-    pub fn attributes(&self, path: &Path) -> Result<Vec<(Vec<u8>, Vec<u8>)>, Error> {
+    pub fn attributes(&self, path: &Path) -> Result<BTreeMap<Vec<u8>, Vec<u8>>, Error> {
         const NOT_ITS_OWN: [&[u8]; 3] = [b"user.overlay.", b"trusted.overlay.", b"security.capability"];
         let names =
             self.at(path, "list the attributes of", |spot| sized(|list| rustix::fs::llistxattr(spot, list)))?;
-        let mut found = Vec::new();
+        let mut found = BTreeMap::new();
         for name in names.unwrap_or_default().split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
             if !NOT_ITS_OWN.iter().any(|start| name.starts_with(start)) {
                 found.extend(self.attribute(path, name)?.map(|value| (name.to_vec(), value)));
             }
         }
-        found.sort_unstable();
         Ok(found)
     }
 
