@@ -4,7 +4,7 @@ const FONT_PX: usize = 13;
 const LINE_PX: usize = 18;
 const MARGIN_PX: usize = 16;
 /// Longer lines wrap, as they would in a terminal.
-const COLUMNS: usize = 112;
+const COLUMNS: usize = 124;
 
 pub fn draw(session: &str) -> String {
     let mut rows = Vec::new();
