@@ -9,9 +9,12 @@ use varek_policy::Places;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Reach the API server with this file [default: the service account of the pod that this runs in]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    /// The Kubernetes API server [default: that of the pod that this runs in]
+    #[arg(long, value_name = "HOST:PORT")]
+    api_server: Option<String>,
+    /// Holds the files `token` and `ca.crt`
+    #[arg(long, value_name = "FOLDER", default_value = "/var/run/secrets/kubernetes.io/serviceaccount")]
+    service_account: PathBuf,
     /// Look pods' host names up at this server [default: that of the pod that this runs in]
     #[arg(long, value_name = "ADDR")]
     cluster_dns: Option<IpAddr>,
@@ -43,7 +46,8 @@ impl Arguments {
         }
         match varek_node::serve(Options {
             places,
-            kubeconfig: self.kubeconfig,
+            api_server: self.api_server,
+            service_account: self.service_account,
             cluster_dns: self.cluster_dns,
             runtime_classes: self.runtime_class,
             nri_socket: (!self.no_nri).then_some(self.nri_socket),

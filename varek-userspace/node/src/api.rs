@@ -1,15 +1,15 @@
 //! Reading one object from the API server, from any thread.
 
-use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Client, Config};
+use kube::Client;
 use serde::de::DeserializeOwned;
 use tokio::runtime::{Builder, Handle};
 
 use crate::Error;
 use crate::annotations::is_name;
+use crate::transport::Transport;
 
 #[derive(Clone, Copy)]
 pub struct Kind {
@@ -40,21 +40,12 @@ pub struct Api {
 }
 
 impl Api {
-    /// Without a kubeconfig, uses the service account of the pod that it runs in. Nothing is sent yet.
-    pub fn new(kubeconfig: Option<&Path>) -> Result<Self, Error> {
+    /// Nothing is sent yet.
+    pub fn new(transport: Transport) -> Result<Self, Error> {
         let runtime = Builder::new_current_thread().enable_io().enable_time().build().map_err(unusable)?;
-        let client = runtime.block_on(async {
-            let config = match kubeconfig {
-                Some(file) => {
-                    let file = Kubeconfig::read_from(file).map_err(unusable)?;
-                    Config::from_custom_kubeconfig(file, &KubeConfigOptions::default())
-                        .await
-                        .map_err(unusable)?
-                }
-                None => Config::incluster().map_err(unusable)?,
-            };
-            Client::try_from(config).map_err(unusable)
-        })?;
+        let transport = Arc::new(transport);
+        let service = tower::service_fn(move |request| transport.clone().send(request));
+        let client = runtime.block_on(async { Client::new(service, "") });
         let handle = runtime.handle().clone();
         std::thread::Builder::new()
             .spawn(move || runtime.block_on(std::future::pending::<()>()))

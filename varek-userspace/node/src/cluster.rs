@@ -13,6 +13,7 @@ use varek_warden::container::Order;
 use crate::annotations::Wishes;
 use crate::api::{Api, PLAN, POD, POLICY, SECRET};
 use crate::pod::Pod;
+use crate::transport::Transport;
 use crate::{Error, Options, fitness};
 
 const DNS_PORT: u16 = 53;
@@ -101,9 +102,9 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn new(options: &Options) -> Result<Self, Error> {
-        let api = Api::new(options.kubeconfig.as_deref())?;
+        let api = Api::new(Transport::new(options.api_server.as_deref(), &options.service_account)?)?;
         let dns = match options.cluster_dns {
-            None if options.kubeconfig.is_none() => Some(own_name_server()?),
+            None if options.api_server.is_none() => Some(own_name_server()?),
             given => given,
         };
         let dns_server = dns.map(|address| (address, DNS_PORT).into());

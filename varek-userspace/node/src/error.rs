@@ -7,7 +7,9 @@ use varek_evidence::display_path;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot set up the Kubernetes client: {0}; run in a pod, or give --kubeconfig")]
+    #[error(
+        "cannot set up the Kubernetes client: {0}; run in a pod, or give --api-server and --service-account"
+    )]
     Client(String),
     #[error("cannot read the {object}: {why}")]
     Read { object: String, why: String },

@@ -13,6 +13,7 @@ mod install;
 mod node;
 mod nri;
 mod pod;
+mod transport;
 mod workers;
 
 pub use annotations::asks_for_varek;

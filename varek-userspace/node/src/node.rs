@@ -17,8 +17,10 @@ use crate::{Error, nri};
 
 pub struct Options {
     pub places: Places,
-    /// Without one, the service account of the node's own pod.
-    pub kubeconfig: Option<PathBuf>,
+    /// `HOST:PORT`; `None` in a pod, which is told.
+    pub api_server: Option<String>,
+    /// Holds `token` and `ca.crt`.
+    pub service_account: PathBuf,
     /// Where wardens look names up. In a pod, the default is that pod's own server.
     pub cluster_dns: Option<IpAddr>,
     /// Pods may name these, or none.

@@ -107,4 +107,3 @@ spec:
             sources:
               - serviceAccountToken: {path: token}
               - configMap: {name: kube-root-ca.crt, items: [{key: ca.crt, path: ca.crt}]}
-              - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}

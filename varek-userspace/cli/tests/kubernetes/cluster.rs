@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
@@ -87,7 +87,7 @@ impl Cluster {
             std::thread::sleep(std::time::Duration::from_millis(200));
             cluster.send("GET", "/readyz", &Value::Null).is_ok()
         });
-        cluster.kubeconfig(&cluster.folder.path().join("admin.json"), ADMIN, port);
+        cluster.write_kubeconfig();
         cluster
     }
 
@@ -132,15 +132,16 @@ impl Cluster {
         self.folder.path().join("apiserver.crt")
     }
 
-    pub fn kubeconfig(&self, file: &Path, token: &str, port: u16) {
+    fn write_kubeconfig(&self) {
+        let port = self.port;
         let server = json!({ "server": format!("https://127.0.0.1:{port}"), "certificate-authority": self.authority() });
         let config = json!({
             "clusters": [{ "name": "it", "cluster": server }],
-            "users": [{ "name": "it", "user": { "token": token } }],
+            "users": [{ "name": "it", "user": { "token": ADMIN } }],
             "contexts": [{ "name": "it", "context": { "cluster": "it", "user": "it" } }],
             "current-context": "it",
         });
-        fs::write(file, config.to_string()).unwrap();
+        fs::write(self.folder.path().join("admin.json"), config.to_string()).unwrap();
     }
 
     pub fn daemon_set(&self) -> Value {

@@ -1,5 +1,6 @@
 //! Node mode in a folder of its own, with the chart's service account.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -14,13 +15,15 @@ use crate::cluster::Cluster;
 
 pub struct Node {
     pub folder: TempDir,
+    api_server: String,
 }
 
 impl Node {
     /// It reaches for the API server at `port`.
     pub fn new(cluster: &Cluster, port: u16) -> Self {
-        let node = Self { folder: tempfile::tempdir().unwrap() };
-        cluster.kubeconfig(&node.path("kubeconfig"), &cluster.node_token(), port);
+        let node = Self { folder: tempfile::tempdir().unwrap(), api_server: format!("127.0.0.1:{port}") };
+        fs::write(node.path("token"), cluster.node_token()).unwrap();
+        fs::copy(cluster.authority(), node.path("ca.crt")).unwrap();
         node
     }
 
@@ -36,7 +39,14 @@ impl Node {
 
     pub fn command(&self, how: &str) -> Command {
         let mut command = self.varek();
-        command.args(["node", "--kubeconfig=kubeconfig", "--seccomp-dir=seccomp", "--install=bin/varek"]);
+        command.args([
+            "node",
+            "--api-server",
+            &self.api_server,
+            "--service-account=.",
+            "--seccomp-dir=seccomp",
+            "--install=bin/varek",
+        ]);
         command.args(["--runtime-class=crun", "--cluster-dns=192.0.2.53", how]);
         command
     }
@@ -53,7 +63,8 @@ impl Node {
         let state = self.path("state");
         let options = Options {
             places: Places { runtime_dir: self.runtime_dir(), ..Places::beneath(&state, &state) },
-            kubeconfig: Some(self.path("kubeconfig")),
+            api_server: Some(self.api_server.clone()),
+            service_account: self.folder.path().into(),
             cluster_dns: None,
             runtime_classes: Vec::new(),
             nri_socket: Some(self.path("nri.sock")),

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 use varek_node::Subject;
-use varek_tests::{is_root, skip, wait_until};
+use varek_tests::{is_root, must_succeed, skip, wait_until};
 
 use crate::cluster::{Cluster, EARLY, POLICY, WITH_TOKENS, path};
 use crate::node::{Node, order};
@@ -90,6 +90,24 @@ fn a_node_judges_containers_as_the_admission_policy_does() {
 }
 
 #[test]
+fn a_node_verifies_the_server_and_takes_a_renewed_token() {
+    let Some(cluster) = Cluster::shared() else { return };
+    let node = Node::new(&cluster, cluster.port);
+    let _server = node.start("--no-nri");
+    cluster.namespace("renewal", json!({}));
+    let subject = cluster.confined("renewal", "agent", POLICY);
+    let stranger = "req -x509 -newkey ed25519 -nodes -keyout /dev/null -subj /CN=stranger";
+    let stranger = must_succeed(Command::new("openssl").args(stranger.split(' ')));
+    for (file, wrong, why) in [("token", "expired", "answers 401"), ("ca.crt", &stranger, "certificate")] {
+        let right = fs::read(node.path(file)).unwrap();
+        fs::write(node.path(file), wrong).unwrap();
+        assert_holds(&node.order(&subject).err().unwrap(), why);
+        fs::write(node.path(file), right).unwrap();
+        assert!(node.order(&subject).is_ok());
+    }
+}
+
+#[test]
 fn one_node_serves_a_host_and_leaves_its_files() {
     let Some(cluster) = Cluster::shared() else { return };
     let node = Node::new(&cluster, cluster.port);
@@ -128,7 +146,7 @@ fn a_node_works_as_the_daemon_set_starts_it() {
         echo 'nameserver 192.0.2.10' >/opt/resolv.conf && mount --bind /opt/resolv.conf /etc/resolv.conf
         mount -t tmpfs none /var/lib && mount -t tmpfs none /run
         mkdir -p /run/secrets/kubernetes.io/serviceaccount && cd /run/secrets/kubernetes.io/serviceaccount
-        printf %s "$TOKEN" >token && printf %s "$AUTHORITY" >ca.crt && printf varek >namespace && exec "$@""#;
+        printf %s "$TOKEN" >token && printf %s "$AUTHORITY" >ca.crt && exec "$@""#;
     let mut command = Command::new("unshare");
     command.args(["--mount", "sh", "-ec", script, "sh", "setpriv", "--no-new-privs"]);
     command.arg(format!("--bounding-set=-all{}", kept.to_lowercase()));
