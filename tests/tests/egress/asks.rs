@@ -2,7 +2,7 @@
 
 use std::os::unix::net::UnixListener;
 
-use varek_tests::{on_each_backend, wait_until};
+use varek_tests::{count, in_vm, on_each_backend, wait_until};
 
 use super::live::Live;
 use super::world::World;
@@ -19,7 +19,7 @@ fn start<'a>(world: &'a World, rules: &str, script: &str) -> Live<'a> {
 #[test]
 fn a_host_is_reached_only_after_an_approval_with_or_without_the_proxy() {
     on_each_backend(|site| {
-        for (rules, action) in [
+        let cases = [
             ("ask host allowed.example.com:443", "net.connect"),
             ("ask host 192.0.2.10:443\nallow host allowed.example.com:443", "net.connect"),
             ("proxy on\nask host allowed.example.com:443", "net.proxy"),
@@ -32,11 +32,19 @@ fn a_host_is_reached_only_after_an_approval_with_or_without_the_proxy() {
                 "proxy on\nproxy upstream http://192.0.2.53:3128\nask host allowed.example.com:443",
                 "net.proxy",
             ),
-        ] {
+        ];
+        // Only the first two depend on the hooks, and emulation is slow.
+        for (rules, action) in cases.into_iter().take(if in_vm() { count(2, usize::MAX) } else { usize::MAX })
+        {
             let world = World::new(site);
             let live = start(&world, rules, "twice -k https://allowed.example.com/hello");
             let waiting = site.wait_for_ask(&live.launch);
             assert!(waiting["calls"].to_string().contains("allowed.example.com:443"), "{waiting}");
+            assert_eq!(waiting["calls"].as_array().unwrap().len(), 1, "{waiting}");
+            assert!(
+                !rules.contains("ask host 192") || waiting["calls"].to_string().contains("192.0.2.10"),
+                "{waiting}"
+            );
             world.never_saw(&["visit"]);
             site.answer(&live.launch, &["approve"]);
             site.answer(&live.launch, &["deny"]);

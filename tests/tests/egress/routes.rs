@@ -1,6 +1,6 @@
 //! Other ways out than plain IPv4: IPv6, and a company's proxy.
 
-use varek_tests::on_each_backend;
+use varek_tests::{in_vm, on_each_backend};
 
 use super::world::World;
 use super::{CURL, INSPECT, MODES, PROXY, on_the_host};
@@ -11,7 +11,9 @@ fn a_name_at_an_ipv6_address_is_reached_in_each_mode_and_its_neighbour_is_not() 
         let world = World::new(site);
         let script = "get -k https://six.example.com/hello; refused -k https://refused-six.example.com/hello
                       refused -k https://[2001:db8::11]/hello";
-        for (mode, action) in MODES {
+        // Only the first depends on the hooks, and emulation is slow.
+        let modes = if in_vm() { &MODES[..1] } else { &MODES };
+        for &(mode, action) in modes {
             let run = world.run(&mode.replace("allowed.", "six.")).shell(&format!("{CURL}{script}"));
             let stream = world.audited(run).said("greetings").stream();
             let reached =
@@ -23,7 +25,7 @@ fn a_name_at_an_ipv6_address_is_reached_in_each_mode_and_its_neighbour_is_not() 
                 );
             }
         }
-        assert_eq!(world.log("web.log").matches("GET six.").count(), MODES.len());
+        assert_eq!(world.log("web.log").matches("GET six.").count(), modes.len());
         world.never_saw(&["2001:db8::11"]);
     });
 }

@@ -32,6 +32,7 @@ pub use handle::{Egress, Error, Events, Sockets};
 pub use process::main;
 pub use resolutions::Resolutions;
 pub use secrets::Fetcher;
+pub use tls::Trust;
 
 /// A panic ends one connection; it must not take every other with it.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

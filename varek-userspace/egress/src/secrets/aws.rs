@@ -128,8 +128,8 @@ fn named_keys(get: impl Fn(&str) -> Option<String>) -> Option<Keys> {
 fn default_profile(text: &str, wanted: &str) -> Option<String> {
     let mut inside = true;
     text.lines().map(str::trim).find_map(|line| {
-        if line.starts_with('[') {
-            inside = line[1..].split(']').next().map(str::trim) == Some("default");
+        if let Some(section) = line.strip_prefix('[') {
+            inside = section.split(']').next().map(str::trim) == Some("default");
         }
         let (key, value) = line.split_once('=')?;
         (inside && key.trim().eq_ignore_ascii_case(wanted)).then(|| value.trim().to_owned())
