@@ -13,13 +13,10 @@ use hyper::http::uri::Authority;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use kube::client::Body;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 use tower::BoxError;
-use varek_evidence::display_path;
+use varek_egress::Trust;
 
 use crate::Error;
 
@@ -42,32 +39,22 @@ impl Transport {
 
     /// On a connection of its own: containers start too seldom for one to stay fresh.
     pub async fn send(self: Arc<Self>, mut request: Request<Body>) -> Result<Response<Incoming>, BoxError> {
-        let (tls, token) = self.credentials()?;
+        let (trust, token) = self.credentials()?;
         request.headers_mut().insert(HOST, self.server.as_str().parse()?);
         request.headers_mut().insert(AUTHORIZATION, format!("Bearer {}", token.trim()).parse()?);
         let name = ServerName::try_from(self.server.host().trim_matches(['[', ']']).to_owned())?;
         let socket = TcpStream::connect(self.server.as_str()).await?;
         socket.set_nodelay(true)?;
         let (mut sender, connection) =
-            http1::handshake(TokioIo::new(tls.connect(name, socket).await?)).await?;
+            http1::handshake(TokioIo::new(trust.connector.connect(name, socket).await?)).await?;
         tokio::spawn(connection);
         Ok(sender.send_request(request).await?)
     }
 
     /// Read each time, since the kubelet renews both.
-    #[expect(deprecated, reason = "ring is the only provider built")]
-    fn credentials(&self) -> Result<(TlsConnector, String), BoxError> {
-        let read = |name| {
-            let file = self.account.join(name);
-            std::fs::read_to_string(&file)
-                .map_err(|cause| format!("cannot read {}: {cause}", display_path(&file)))
-        };
-        let mut roots = RootCertStore::empty();
-        for certificate in CertificateDer::pem_slice_iter(read("ca.crt")?.as_bytes()) {
-            roots.add(certificate?)?;
-        }
-        let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-        Ok((Arc::new(config).into(), read("token")?))
+    fn credentials(&self) -> Result<(Trust, String), BoxError> {
+        let token = varek_policy::read_text(&self.account.join("token"))?;
+        Ok((Trust::load(Some(&self.account.join("ca.crt")))?, String::from_utf8(token)?))
     }
 }
 
