@@ -81,7 +81,6 @@ impl Compiler<'_> {
                 self.placement.opens.iter().any(|class| word & class.mask == class.value)
             }
             Treatment::Route(Class::Change) => self.placement.changes,
-            Treatment::Route(Class::Rename) => self.placement.changes || self.placement.renames,
             Treatment::Route(Class::Lookup) => self.placement.lookups,
             Treatment::Route(Class::Probe) => self.placement.probes,
             Treatment::Route(Class::Launch) => self.placement.launches,

@@ -31,11 +31,10 @@ macro_rules! calls {
 pub const COMMON: &[Call] = calls! {
     // What a policy decides.
     [SYS_openat] => Route(Class::Open(OpenFlags::Argument(2)));
-    [SYS_mkdirat SYS_mknodat SYS_unlinkat SYS_symlinkat SYS_linkat SYS_truncate SYS_ftruncate
+    [SYS_mkdirat SYS_mknodat SYS_unlinkat SYS_symlinkat SYS_linkat SYS_renameat2 SYS_truncate SYS_ftruncate
      SYS_fchmod SYS_fchmodat SYS_fchmodat2 SYS_fchown SYS_fchownat SYS_utimensat
      SYS_setxattr SYS_lsetxattr SYS_fsetxattr SYS_removexattr SYS_lremovexattr SYS_fremovexattr]
         => Route(Class::Change);
-    [SYS_renameat2] => Route(Class::Rename);
     [SYS_fstat SYS_newfstatat SYS_statx SYS_readlinkat SYS_inotify_add_watch
      SYS_getxattr SYS_lgetxattr SYS_fgetxattr SYS_listxattr SYS_llistxattr SYS_flistxattr]
         => Route(Class::Lookup);
@@ -136,9 +135,8 @@ pub const ARCHITECTURE: u32 = 0xc000_003e;
 pub const NATIVE: &[Call] = calls! {
     [SYS_open] => Route(Class::Open(OpenFlags::Argument(1)));
     [SYS_creat] => Route(Class::Open(OpenFlags::Fixed(flags::WRONLY | flags::CREAT | flags::TRUNC)));
-    [SYS_mkdir SYS_mknod SYS_rmdir SYS_unlink SYS_symlink SYS_link SYS_chmod SYS_chown
+    [SYS_mkdir SYS_mknod SYS_rmdir SYS_unlink SYS_symlink SYS_link SYS_rename SYS_renameat SYS_chmod SYS_chown
      SYS_lchown SYS_utime SYS_utimes SYS_futimesat] => Route(Class::Change);
-    [SYS_rename SYS_renameat] => Route(Class::Rename);
     [SYS_stat SYS_lstat SYS_readlink] => Route(Class::Lookup);
     [SYS_access] => Route(Class::Probe);
     [SYS_fork SYS_vfork SYS_arch_prctl SYS_getpgrp SYS_getrlimit SYS_setrlimit SYS_alarm SYS_pause SYS_time
@@ -152,7 +150,7 @@ pub const ARCHITECTURE: u32 = 0xc000_00b7;
 
 #[cfg(target_arch = "aarch64")]
 pub const NATIVE: &[Call] = calls! {
-    [SYS_renameat = 38] => Route(Class::Rename);
+    [SYS_renameat = 38] => Route(Class::Change);
     [SYS_sync_file_range = 84 SYS_getrlimit = 163 SYS_setrlimit = 164 SYS_io_pgetevents = 292] => Allow;
 };
 
