@@ -5,7 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use tempfile::TempDir;
 
 use crate::tools::{self, Run, require};
@@ -37,6 +37,7 @@ impl Root {
     /// With what the README asks for and no more: this host's Rust, `gcc` and `git`. The checkout is at /checkout.
     pub fn with_rust() -> Result<Self> {
         let mut root = Self::new()?;
+        fs::write(root.path().join("etc/apt/sources.list.d/security.list"), security_source()?)?;
         root.shell("apt-get update -qq && apt-get install -qq gcc git >/dev/null")?.run()?;
         root.shell("git config --global safe.directory '*'")?.run()?;
         root.mounts =
@@ -59,6 +60,14 @@ impl Root {
     }
 }
 
+/// Debian's installer adds it, and debootstrap does not. LLVM 22 and Linux 6.12 come from there.
+fn security_source() -> Result<String> {
+    let mut apt = require("apt-get", "apt")?;
+    apt.args(["indextargets", "--format", "deb $(REPO_URI) $(RELEASE) main", "Codename: bookworm-security"]);
+    let sources = apt.read()?;
+    Ok(format!("{}\n", sources.lines().next().context("this host's apt lacks bookworm-security")?))
+}
+
 fn bootstrap(folder: &Path) -> Result<()> {
     require("debootstrap", "debootstrap")?.args(["--variant=minbase", "bookworm"]).arg(folder).read()?;
     // Installing a package must not start its service on this host.
@@ -67,6 +76,7 @@ fn bootstrap(folder: &Path) -> Result<()> {
 }
 
 /// A raw disk that boots as the distributions' images do: BIOS, GRUB, its own kernel, systemd and cloud-init.
+/// It gets no security updates, so its kernel is older than the other guests', as most hosts' are.
 pub fn cloud_image() -> Result<PathBuf> {
     let entry = cache::entry(&cache::keyed("debian-image", CLOUD), |folder| {
         let root = Root::new()?;
