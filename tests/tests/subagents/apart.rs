@@ -122,7 +122,7 @@ fn an_agent_neither_reopens_its_servers_deleted_file_nor_learns_its_private_name
 fn a_server_that_cannot_be_fenced_is_killed() {
     on_each_backend(|site| {
         if site.backend == Backend::Bpf || !has_fence(site) {
-            return;
+            return varek_tests::skip("no Landlock domain parts sub-agents here");
         }
         // A process can be in 16 nested domains, and the run itself is in one.
         let code = format!(

@@ -4,13 +4,15 @@
 //! once it has been answered. So what goes through is what was approved, and no lock is held meanwhile.
 
 mod clerk;
+mod draft;
 mod office;
 mod queue;
 mod store;
 
+pub use draft::{Draft, Unfit};
 pub use office::{Office, Query, Settled, Setup, Witness};
 pub use queue::{Caller, MAX_WAITING, Reply, Waiting};
-pub use store::{Listed, MAX_GRANTS, Store, StoreError};
+pub use store::{Listed, MAX_GRANTS, Standing, Store, StoreError};
 
 /// The most calls that one answer or grant covers.
 pub const MAX_USES: u64 = 1_000_000;

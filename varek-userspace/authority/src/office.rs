@@ -94,8 +94,7 @@ impl Office {
             let Setup { store, key, principals, .. } = &self.setup;
             state.open = Some(Open {
                 policy: policy.clone().into(),
-                digest: policy_digest(&policy.sha256, policy.shadow.as_ref().unwrap_or(&policy.layers))
-                    .into(),
+                digest: policy_digest(&policy.sha256, policy.deciding(false)).into(),
                 clerk: Clerk::start(store.clone(), key(), principals.clone())?,
             });
         }

@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use varek_evidence::approval::{Approval, By, Check, Facts, Grant, Terms};
-use varek_evidence::{SigningKey, display_path, now_ns, to_json};
+use varek_evidence::{SigningKey, display_path, now_ns, now_seconds, random, to_json};
+use varek_policy::{Outlasts, replace_file};
 
 /// Expired ones are cleared out to make room.
 pub const MAX_GRANTS: usize = 4096;
@@ -51,6 +52,28 @@ pub struct Listed {
     pub revoked: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    Early,
+    Live,
+    Expired,
+    Spent,
+    Revoked,
+}
+
+impl Listed {
+    pub fn standing(&self) -> Standing {
+        let (terms, now) = (&self.grant.terms, now_seconds());
+        match () {
+            _ if self.revoked => Standing::Revoked,
+            _ if self.spent >= terms.uses => Standing::Spent,
+            _ if terms.expires <= now => Standing::Expired,
+            _ if terms.not_before > now => Standing::Early,
+            _ => Standing::Live,
+        }
+    }
+}
+
 /// Why no grant was spent: each grant's id, with the checks that it failed.
 pub(crate) type Misses = Vec<(String, Vec<Check>)>;
 
@@ -74,8 +97,7 @@ impl Store {
         if store.ids()?.len() >= MAX_GRANTS && store.sweep()? >= MAX_GRANTS {
             return Err(StoreError::Full);
         }
-        let id = ring::rand::generate::<[u8; 8]>(&ring::rand::SystemRandom::new());
-        (terms.id, terms.epoch) = (hex::encode(id.expect("getrandom works").expose()), store.epoch()?);
+        (terms.id, terms.epoch) = (hex::encode(random::<8>()), store.epoch()?);
         let grant = terms.sign(key);
         let text = to_json(&grant) + "\n";
         if text.len() as u64 > MAX_FILE {
@@ -202,9 +224,10 @@ impl Locked<'_> {
 
     /// Removes the grants that can never hold again, and returns how many are left.
     fn sweep(&self) -> Result<usize, StoreError> {
-        let (epoch, now) = (self.epoch()?, now_ns() / 1_000_000_000);
-        for Listed { grant: Grant { terms, .. }, spent, revoked } in self.read_all()? {
-            if revoked || spent >= terms.uses || terms.epoch != epoch || terms.expires <= now {
+        let epoch = self.epoch()?;
+        for listed in self.read_all()? {
+            let terms = &listed.grant.terms;
+            if terms.epoch != epoch || !matches!(listed.standing(), Standing::Early | Standing::Live) {
                 let [grant, rest @ ..] = self.files_of(&terms.id);
                 fs::remove_file(&grant).and_then(|()| self.folder.sync_all()).map_err(at(&grant))?;
                 rest.iter().for_each(|path| drop(fs::remove_file(path)));
@@ -220,15 +243,7 @@ impl Locked<'_> {
     /// After a crash the file is whole, or as it was.
     fn put(&self, name: &str, text: &str) -> Result<(), StoreError> {
         let (draft, path) = (self.path.join("draft"), self.path.join(name));
-        let write = || {
-            let mut file =
-                File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-            file.write_all(text.as_bytes())?;
-            file.sync_all()?;
-            fs::rename(&draft, &path)?;
-            self.folder.sync_all()
-        };
-        write().map_err(at(&path))
+        replace_file(&path, &draft, text.as_bytes(), 0o600, Outlasts::PowerCut).map_err(at(&path))
     }
 }
 

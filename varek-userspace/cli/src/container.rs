@@ -1,6 +1,5 @@
 //! `varek container`.
 
-use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::Write;
 use std::os::unix::process::CommandExt;
@@ -12,10 +11,6 @@ use serde_json::json;
 use varek_evidence::display_path;
 use varek_policy::{Places, read_text};
 use varek_warden::container::{Bundle, Invocation, Order, hook};
-
-const POLICY_ANNOTATION: &str = "varek.dev/policy";
-/// Under containerd and CRI-O: says whether a container is a pod's sandbox, and is there only in a pod.
-const KIND_ANNOTATIONS: [&str; 2] = ["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"];
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -52,7 +47,7 @@ pub struct Prepare {
     #[arg(long, value_name = "FILE")]
     trust_bundle: Option<PathBuf>,
     /// Resolve the policy's host names at this server instead of at the container's own
-    #[arg(long, value_name = "ADDR:PORT")]
+    #[arg(long, value_name = "ADDR[:PORT]", value_parser = crate::egress::name_server)]
     dns_server: Option<std::net::SocketAddr>,
     /// Run for the user whose token is in this file
     #[arg(long, value_name = "FILE")]
@@ -68,7 +63,8 @@ impl Command {
             Self::Hook { folder } => hook(&Places::discover()?, &folder, std::io::stdin().lock())?,
             Self::Wrap { runtime, arguments } => {
                 let invocation = Invocation::of(&arguments);
-                prepare_for(&invocation).inspect_err(|error| log(invocation.log.as_deref(), error))?;
+                let prepared = varek_node::prepare_for(&invocation, &std::env::current_exe()?);
+                prepared.inspect_err(|error| log(invocation.log.as_deref(), error))?;
                 let error = std::process::Command::new(&runtime).args(arguments).exec();
                 return Err(error).context(format!("cannot run {}", display_path(runtime.as_ref())));
             }
@@ -99,42 +95,9 @@ impl Prepare {
     }
 }
 
-fn prepare_for(invocation: &Invocation) -> anyhow::Result<()> {
-    let Some(folder) = &invocation.bundle else { return Ok(()) };
-    let bundle = Bundle::open(folder)?;
-    let order = if bundle.is_prepared() { None } else { order_for(&bundle.annotations())? };
-    if order.is_none() && !bundle.is_prepared() {
-        return Ok(());
-    }
-    anyhow::ensure!(
-        !invocation.is_roundabout,
-        "a confined container cannot be restored, or given `--config`"
-    );
-    let places = Places::discover()?;
-    match order {
-        Some(order) => Ok(bundle.prepare(&places, &std::env::current_exe()?, &order)?),
-        None => Ok(bundle.give_profile(&places)?),
-    }
-}
-
-/// `None` for a container that is not to be confined.
-fn order_for(annotations: &BTreeMap<String, String>) -> anyhow::Result<Option<Order>> {
-    match KIND_ANNOTATIONS.iter().find_map(|key| annotations.get(*key)).map(String::as_str) {
-        Some(kind) if kind == "sandbox" || !varek_node::asks_for_varek(annotations) => Ok(None),
-        Some(_) => {
-            let subject =
-                varek_node::Subject::of(annotations).context("the runtime does not say whose pod this is")?;
-            Ok(Some(varek_node::desk::order(&Places::discover()?.runtime_dir, subject)?))
-        }
-        None => Ok(annotations
-            .get(POLICY_ANNOTATION)
-            .map(|name| Order { policy_name: name.clone(), ..Order::default() })),
-    }
-}
-
 /// containerd reports the last error in the runtime's log, and not what it printed.
-fn log(file: Option<&Path>, error: &anyhow::Error) {
-    let line = json!({ "level": "error", "msg": format!("varek: {error:#}") });
+fn log(file: Option<&Path>, error: &varek_node::Error) {
+    let line = json!({ "level": "error", "msg": format!("varek: {error}") });
     if let Some(Ok(mut log)) = file.map(|file| std::fs::File::options().create(true).append(true).open(file))
     {
         let _ = writeln!(log, "{line}");

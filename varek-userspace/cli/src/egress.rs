@@ -29,6 +29,6 @@ impl Flags {
     }
 }
 
-fn name_server(text: &str) -> Result<SocketAddr, AddrParseError> {
+pub fn name_server(text: &str) -> Result<SocketAddr, AddrParseError> {
     text.parse::<IpAddr>().map(|address| (address, 53).into()).or_else(|_| text.parse())
 }

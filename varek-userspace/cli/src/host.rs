@@ -31,6 +31,7 @@ pub enum Command {
     Completions { shell: clap_complete::Shell },
     /// Print the manual page, or write one for each command into a folder
     Man {
+        /// Where to write the pages
         #[arg(long, value_name = "FOLDER")]
         out: Option<PathBuf>,
     },
@@ -101,7 +102,12 @@ fn status(json: bool) -> anyhow::Result<String> {
         ("version", json!(env!("CARGO_PKG_VERSION"))),
         ("config", json!(existing(&places.config))),
         ("policy", json!(places.policy.as_deref().map_or("baseline".into(), display_path))),
-        ("ceiling", json!(existing("/etc/varek/ceiling.policy".as_ref()))),
+        (
+            "ceiling",
+            json!(existing(
+                &std::path::Path::new(varek_policy::SYSTEM_CONFIG_DIR).join(varek_policy::CEILING_NAME)
+            )),
+        ),
         ("log_dir", json!(display_path(&places.log_dir))),
         ("public_key", json!(PublicKey::of_host(&places.key).map(|key| key.to_string()))),
         ("anchor", json!(places.anchor.as_deref().map(display_path))),

@@ -1,13 +1,11 @@
 //! What a run says when it ends.
 
-use varek_evidence::{Refusal, display_safe};
+use varek_evidence::{ID_DIGITS, Refusal, display_safe};
 use varek_warden::{Ended, Request};
 
 use crate::policy::Adviser;
 
 const SHOWN: usize = 8;
-/// Enough of a run's id for `varek refusals` and `varek audit`.
-const ID_DIGITS: usize = 8;
 
 /// One line for a clean run. Otherwise the most frequent refusals, each with its rule and the line that would allow it.
 pub fn of(ended: &Ended, request: &Request) -> String {
@@ -27,7 +25,7 @@ pub fn of(ended: &Ended, request: &Request) -> String {
     // A tool that gets `EXDEV` copies instead, and a run that met only that went as the user wished.
     let mut groups = summary.refusals.most_frequent_first();
     groups.retain(|group| !matches!(group.reason.as_str(), "folder_rules_differ" | "rights_gained"));
-    let layers = request.policy.shadow.as_ref().unwrap_or(&request.policy.enforced);
+    let layers = request.policy.written();
     let adviser = (!groups.is_empty()).then(|| Adviser::new(&request.sources, layers).ok()).flatten();
     let mut said = Vec::new();
     let mut is_new = |group: &&Refusal| {

@@ -136,8 +136,7 @@ fn exports_are_signed_and_never_overwrite_their_stream() {
 fn the_c_implementations_files_verify() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/compat/stream");
     if !folder.exists() {
-        return std::io::Write::write_all(&mut std::io::stderr(), b"SKIPPED: ../shared/compat is absent\n")
-            .unwrap();
+        return varek_tests::skip("../shared/compat is absent");
     }
     let [log, key, policy, anchor, bom] =
         ["verdicts.log", "log.key.pub", "policy.txt", "anchor", "bom.cdx.json"]

@@ -11,8 +11,8 @@ use std::time::Duration;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use varek_policy::Limits;
 
-use crate::credentials::Credentials;
 use crate::error::{Doing, Error};
+use crate::process::{Credentials, Process};
 use crate::{Backend, Home};
 
 const CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
@@ -289,30 +289,4 @@ fn remove_tree(cgroup: &Path) -> io::Result<()> {
 pub(crate) fn cgroup_of(pid: i32) -> Option<PathBuf> {
     let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()?;
     Some(tree()?.join(memberships.lines().find_map(|line| line.strip_prefix("0::/"))?))
-}
-
-pub(crate) struct Process {
-    parent: i32,
-    /// In clock ticks since boot; with the pid, it names one process for good.
-    start: u64,
-    is_zombie: bool,
-}
-
-impl Process {
-    pub fn start_of(warden: i32) -> Result<u64, Error> {
-        Ok(Self::of(warden).ok_or(io::ErrorKind::NotFound).doing("examine the run's warden")?.start)
-    }
-
-    pub fn lives(pid: i32, start: u64) -> bool {
-        Self::of(pid).is_some_and(|process| process.start == start && !process.is_zombie)
-    }
-
-    fn of(pid: i32) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        // The command's name may hold anything, so count fields from its closing bracket.
-        let after_name = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-        let fields: Vec<&str> = after_name.split_whitespace().collect();
-        let (parent, start) = (fields.get(1)?.parse().ok()?, fields.get(19)?.parse().ok()?);
-        Some(Self { parent, start, is_zombie: fields[0] == "Z" })
-    }
 }

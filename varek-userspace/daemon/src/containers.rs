@@ -14,10 +14,11 @@ use varek_common::run::{RUN_SLOTS, Ticket, mode, slot_of};
 use varek_sys::bpf::{Map, SharedWords};
 
 use crate::berths::Berth;
-use crate::cgroup::{Cgroup, Process, Runs};
+use crate::cgroup::{Cgroup, Runs};
 use crate::error::{Doing, Error};
 use crate::kernel::Kernel;
 use crate::lock;
+use crate::process::Process;
 use crate::programs::Programs;
 use crate::protocol::Entrance;
 use crate::slots::Slots;

@@ -3,7 +3,6 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-const SYSTEM_RUNTIME_DIR: &str = "/run/varek";
 /// In a state folder, the sockets of live runs; in the daemon's, links to them.
 pub const LIVE_FOLDER: &str = "live";
 pub(crate) const BPF_FS: &str = "/sys/fs/bpf";
@@ -17,10 +16,10 @@ pub struct Home {
 
 impl Home {
     pub fn new(runtime_dir: &Path) -> Self {
-        let name = if runtime_dir == Path::new(SYSTEM_RUNTIME_DIR) {
+        let name = if runtime_dir == Path::new(varek_policy::RUNTIME_DIR) {
             "varek".to_owned()
         } else {
-            format!("varek-{}", &crate::digest(runtime_dir.as_os_str().as_bytes())[..12])
+            format!("varek-{}", &varek_policy::sha256_hex(runtime_dir.as_os_str().as_bytes())[..12])
         };
         Self { runtime_dir: runtime_dir.to_owned(), name }
     }
@@ -49,7 +48,8 @@ impl Home {
 
     /// Where the warden of the container with this id is sent its seccomp listeners.
     pub fn warden_socket(&self, warden: i32, id: &str) -> PathBuf {
-        self.containers_dir().join(format!("warden-{warden}-{}.sock", &crate::digest(id.as_bytes())[..32]))
+        self.containers_dir()
+            .join(format!("warden-{warden}-{}.sock", &varek_policy::sha256_hex(id.as_bytes())[..32]))
     }
 
     /// Locked for as long as the daemon lives.

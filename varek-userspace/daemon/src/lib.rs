@@ -7,7 +7,6 @@ mod btf;
 pub mod cgroup;
 mod client;
 mod containers;
-mod credentials;
 mod error;
 mod foreign;
 mod home;
@@ -16,6 +15,7 @@ mod kernel;
 mod listeners;
 mod metrics;
 mod nested;
+mod process;
 mod programs;
 mod protocol;
 mod registry;
@@ -32,13 +32,4 @@ pub use home::{Home, LIVE_FOLDER};
 pub use metrics::{LATENCY_BOUNDS_US, Report, VerdictCount};
 pub use protocol::{Backend, Channel, Entrance, SubAgent};
 pub use server::{Options, Server};
-
-/// The SHA-256 of some bytes, in hex.
-pub fn digest(bytes: &[u8]) -> String {
-    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
-}
-
-/// A panic in one connection's thread must not take the other runs' bookkeeping with it.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use varek_sys::lock;

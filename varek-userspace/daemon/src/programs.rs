@@ -73,7 +73,7 @@ impl Programs {
     /// Takes over the pinned programs if they are this build's. Otherwise attaches this build's, then drops the old.
     pub fn attach(home: &Home, runs: &Runs, object: &[u8]) -> Result<Self, Error> {
         let mut attached = Self { pins: home.pins(), programs: Vec::new() };
-        let build = format!("{}-{}", &crate::digest(object)[..12], runs.id());
+        let build = format!("{}-{}", &varek_policy::sha256_hex(object)[..12], runs.id());
         let complete = attached.pins.join(format!("complete-{build}"));
         if !complete.exists() {
             let attempt = format!("{build}-{}", std::process::id());

@@ -13,9 +13,9 @@ use varek_sys::process::pidfd_open;
 
 use crate::berths::Berth;
 use crate::cgroup::{Cgroup, Runs, without_cgroup};
-use crate::credentials::Credentials;
 use crate::error::{Doing, Error};
 use crate::kernel::{self, Kernel};
+use crate::process::Credentials;
 use crate::{Backend, Entrance, Home, lock};
 
 /// A quarter of the slots stay free, so that a new cgroup soon finds one.

@@ -11,9 +11,10 @@ use varek_policy::Layers;
 use varek_sys::bpf::{Map, MapKind};
 
 use crate::error::{Doing, Error};
+use crate::lock;
 use crate::protocol::TableKey;
 use crate::shelf::Shelf;
-use crate::{digest, lock};
+use varek_policy::sha256_hex;
 
 const CHUNK_BYTES: usize = CHUNK_CELLS * size_of::<u32>();
 /// Unused tables are kept for the next run, up to this many bytes of them.
@@ -99,7 +100,7 @@ impl Tables {
         certificate: &[u8],
         owner: u32,
     ) -> Result<u32, Rejection> {
-        let key = TableKey { layers: digest(layers), table: digest(cells) };
+        let key = TableKey { layers: sha256_hex(layers), table: sha256_hex(cells) };
         if let Some(slot) = self.acquire(&key) {
             return Ok(slot);
         }

@@ -89,6 +89,25 @@ impl Workspace {
 }
 
 impl Change {
+    /// Whether it deserves a look even among many: the host might act on it, or it leads elsewhere.
+    pub fn is_notable(&self) -> bool {
+        let leads_out = |target: &std::path::Path| {
+            let climbs = target.components().filter(|part| *part == std::path::Component::ParentDir).count();
+            target.is_absolute() || climbs >= self.path.components().count()
+        };
+        let is_object = self.path.ancestors().any(|folder| {
+            folder.parent().is_some_and(|objects| objects.ends_with(".git/objects"))
+                && !folder.ends_with("info")
+        });
+        let is_odd = self.after().is_some_and(|new| match new.kind {
+            "folder" => false,
+            "file" => self.is_gits_own() && !is_object,
+            "symlink" => self.is_gits_own() || self.target.as_deref().is_some_and(leads_out),
+            _ => true,
+        });
+        is_odd || self.conflicts || self.loses_set_id()
+    }
+
     pub fn before(&self) -> Option<Object> {
         self.pair.old.map(Object::of)
     }

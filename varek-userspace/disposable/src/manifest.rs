@@ -8,9 +8,6 @@ use serde::{Deserialize, Serialize};
 use crate::record::hex_path;
 use crate::tree::Time;
 
-/// Enough of a run's id to name it.
-const ID_DIGITS: usize = 8;
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Manifest {
     /// The first run, then each that resumed it.
@@ -51,7 +48,7 @@ pub enum State {
 impl Manifest {
     /// The start of the latest run's id.
     pub fn name(&self) -> String {
-        self.runs.last().map_or("-".into(), |run| run.chars().take(ID_DIGITS).collect())
+        self.runs.last().map_or("-".into(), |run| run.chars().take(varek_evidence::ID_DIGITS).collect())
     }
 
     /// The attribute in which overlayfs keeps a mark.

@@ -1,11 +1,12 @@
 //! The store's own files: JSON with a format number, replaced in one step.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use varek_policy::{Outlasts, replace_file};
 
 use crate::FORMAT;
 use crate::error::{Doing, Error};
@@ -34,20 +35,17 @@ pub fn read<T: DeserializeOwned>(file: &Path) -> Result<Option<T>, Error> {
 }
 
 pub fn write(file: &Path, content: &impl Serialize) -> Result<(), Error> {
-    replace(file, content, |_| Ok(())).doing("write", file)
+    replace(file, content, Outlasts::Process).doing("write", file)
 }
 
 /// Returns once the file would survive a power cut.
 pub fn write_durably(file: &Path, content: &impl Serialize) -> Result<(), Error> {
-    replace(file, content, |synced| File::open(synced)?.sync_all()).doing("write", file)
+    replace(file, content, Outlasts::PowerCut).doing("write", file)
 }
 
-fn replace(file: &Path, content: &impl Serialize, sync: fn(&Path) -> io::Result<()>) -> io::Result<()> {
-    let draft = file.with_extension("new");
-    fs::write(&draft, serde_json::to_vec(&Versioned { format: FORMAT, content })?)?;
-    sync(&draft)?;
-    fs::rename(draft, file)?;
-    file.parent().map_or(Ok(()), sync)
+fn replace(file: &Path, content: &impl Serialize, outlasts: Outlasts) -> io::Result<()> {
+    let text = serde_json::to_vec(&Versioned { format: FORMAT, content })?;
+    replace_file(file, &file.with_extension("new"), &text[..], 0o600, outlasts)
 }
 
 /// For `#[serde(with)]`: a path need not be UTF-8.

@@ -98,7 +98,7 @@ impl Store {
             let missing = if all.is_empty() { Error::NoRuns } else { Error::NoneHere };
             return all.into_iter().find(|found| here.starts_with(&found.manifest.workspace)).ok_or(missing);
         };
-        all.retain(|found| !run.is_empty() && found.manifest.runs.iter().any(|id| id.starts_with(run)));
+        all.retain(|found| found.manifest.runs.iter().any(|id| varek_evidence::is_named(id, run)));
         match (all.pop(), all.is_empty()) {
             (Some(found), true) => Ok(found),
             (Some(_), false) => Err(Error::SeveralRuns),

@@ -24,20 +24,18 @@ use std::path::Path;
 
 use ring::rand::{SecureRandom, SystemRandom};
 use tokio::io::{AsyncRead, AsyncWrite};
+use varek_policy::sha256_hex as sha256;
+use varek_sys::lock;
 use zeroize::Zeroizing;
 
 pub use config::*;
 pub use event::*;
 pub use handle::{Egress, Error, Events, Sockets};
+pub use names::lookup::first_name_server;
 pub use process::main;
 pub use resolutions::Resolutions;
 pub use secrets::Fetcher;
 pub use tls::Trust;
-
-/// A panic ends one connection; it must not take every other with it.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
 
 /// Ends as a sentence for the user.
 type Failure = Box<dyn std::error::Error + Send + Sync>;
@@ -58,17 +56,13 @@ fn read_text(path: &Path) -> Result<Zeroizing<String>, Failure> {
             _ => Err(io::Error::other("it is over 16 MiB")),
         }
     };
-    read().map_err(|error| format!("cannot read {}: {error}", path.display()).into())
+    read().map_err(|error| format!("cannot read {}: {error}", varek_policy::printable_path(path)).into())
 }
 
 fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     SystemRandom::new().fill(&mut bytes).map_err(|_| io::Error::other("the kernel gave no random bytes"))?;
     Ok(bytes)
-}
-
-fn sha256(bytes: &[u8]) -> String {
-    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
 
 fn canonical(address: SocketAddr) -> SocketAddr {

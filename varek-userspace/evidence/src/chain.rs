@@ -1,5 +1,7 @@
 //! "chain-1": each line's hash covers the one before and the line's own bytes, and some hashes are signed.
 
+use std::io::{self, Read};
+
 use ring::digest::{Context, SHA256};
 
 pub const NAME: &str = "chain-1";
@@ -72,6 +74,15 @@ impl<'a> Sealed<'a> {
     }
 }
 
-pub fn sha256_hex(bytes: &[u8]) -> String {
-    hex::encode(Chain::of(&[bytes]).0)
+/// The SHA-256 of all that is left to read, in hex.
+pub fn sha256_of(mut file: impl Read) -> io::Result<String> {
+    let (mut digest, mut block) = (Context::new(&SHA256), vec![0; 1 << 16]);
+    loop {
+        match file.read(&mut block) {
+            Ok(0) => return Ok(hex::encode(digest.finish())),
+            Ok(length) => digest.update(&block[..length]),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
 }

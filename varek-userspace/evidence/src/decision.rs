@@ -189,3 +189,7 @@ pub(crate) fn named(resolved: &[u8], names: &[String]) -> Option<Vec<u8>> {
 pub fn now_ns() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_nanos() as u64)
 }
+
+pub fn now_seconds() -> u64 {
+    now_ns() / 1_000_000_000
+}

@@ -112,7 +112,7 @@ fn is_weak(mut point: [u8; 32]) -> bool {
     zero_or_one || minus_one_or_more || ORDER_EIGHT.contains(&hex::encode(point).as_str())
 }
 
-pub(crate) fn random<const N: usize>() -> [u8; N] {
+pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];
     SystemRandom::new().fill(&mut bytes).expect("every supported kernel has getrandom");
     bytes
@@ -121,7 +121,7 @@ pub(crate) fn random<const N: usize>() -> [u8; N] {
 fn read_hex(file: File, path: &Path) -> Result<[u8; 32], Error> {
     let mut text = Vec::new();
     file.take(4096).read_to_end(&mut text).doing("read the key", path)?;
-    let digits = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text).trim_ascii();
+    let digits = varek_policy::without_mark(&text).trim_ascii();
     hex::FromHex::from_hex(digits)
         .map_err(|_| Error::file(path, "is not a key file, which holds 64 hex digits"))
 }

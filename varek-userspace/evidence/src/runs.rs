@@ -97,12 +97,17 @@ pub fn find_stream(folder: &Path, run: Option<&str>) -> Result<PathBuf, Error> {
             .ok_or_else(|| Error::file(folder, "holds no stream yet; start a run with `varek run`"));
     };
     let mut found =
-        streams.into_iter().filter(|stream| run_in_name(stream).is_some_and(|id| id.starts_with(run)));
+        streams.into_iter().filter(|stream| run_in_name(stream).is_some_and(|id| is_named(id, run)));
     match (found.next(), found.next()) {
         (Some(stream), None) => Ok(stream),
         (None, _) => Err(Error::file(folder, "holds no run with that id; `varek runs` lists them")),
         _ => Err(Error::file(folder, "holds several runs whose ids start like that; give more digits")),
     }
+}
+
+/// Whether someone who typed `start` can mean the run with this id.
+pub fn is_named(id: &str, start: &str) -> bool {
+    !start.is_empty() && id.starts_with(start)
 }
 
 /// `None` also for a link to a `--log` file that a later run has taken over.

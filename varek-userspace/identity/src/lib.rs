@@ -9,15 +9,14 @@ mod svid;
 mod token;
 mod user;
 
-use std::path::{Path, PathBuf};
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::path::PathBuf;
 
 pub use error::{Error, Flaw, SvidFlaw};
 pub use keys::{Get, KeySet};
 pub use svid::Svid;
 pub use token::{Actor, Claims, MAX_TOKEN_BYTES, check_unsigned, claimed_issuer, token_sha256};
 pub use user::User;
-use varek_policy::Trust;
+use varek_policy::{Trust, printable_path as shown_path, without_mark};
 pub use zeroize::Zeroizing;
 
 const CEILING: &str = "ceiling";
@@ -44,11 +43,6 @@ impl Principal {
     }
 }
 
-/// Unix time in seconds.
-pub fn now() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
-}
-
 /// The layers that have lines of one kind, ceilings first: nothing is fetched from an issuer that one of them refuses.
 fn layers<T>(trust: &[Trust], lines: fn(&Trust) -> &[T]) -> Vec<(&'static str, &[T])> {
     let (ceilings, own): (Vec<_>, Vec<_>) = trust.iter().partition(|layer| layer.is_ceiling);
@@ -60,13 +54,4 @@ fn layers<T>(trust: &[Trust], lines: fn(&Trust) -> &[T]) -> Vec<(&'static str, &
 /// Text from a token, a certificate or a server, fit for a message.
 fn shown(text: &str) -> String {
     varek_policy::printable(&text.as_bytes()[..text.floor_char_boundary(200)])
-}
-
-fn shown_path(path: &Path) -> String {
-    varek_policy::printable(path.as_os_str().as_encoded_bytes())
-}
-
-/// Editors on Windows start a file with it.
-fn without_mark(text: &[u8]) -> &[u8] {
-    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }

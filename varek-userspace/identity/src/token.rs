@@ -5,7 +5,6 @@ use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::jwk::ThumbprintHash;
 use jsonwebtoken::{Algorithm, Validation, decode};
-use ring::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
@@ -149,7 +148,7 @@ pub fn claimed_issuer(token: &str) -> Result<String, Flaw> {
 
 /// In hex. It is all that is ever recorded of a token.
 pub fn token_sha256(token: &str) -> String {
-    hex::encode(digest(&SHA256, token.as_bytes()))
+    varek_policy::sha256_hex(token.as_bytes())
 }
 
 impl KeySet {

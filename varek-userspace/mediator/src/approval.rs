@@ -10,11 +10,12 @@ use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use varek_authority::{Office, Query, Settled};
 use varek_evidence::Reason;
-use varek_evidence::approval::{ABSENT, Asked, file_version};
+use varek_evidence::approval::{ABSENT, Asked};
 use varek_policy::{Question, Verdict};
 use varek_sys::mediate::files::Status;
 
-use crate::judge::{Claim, Permit};
+use crate::claim::Claim;
+use crate::judge::Permit;
 use crate::request::{Reply, Request};
 use crate::resolve::holding;
 use crate::signals::{RESTART_IF_ASKED, Waking};
@@ -127,6 +128,6 @@ impl<'a> Request<'a> {
     /// Of a regular file that the agent's ids can read.
     pub fn sha256(&self, file: BorrowedFd) -> Option<String> {
         Status::of(file).ok().filter(|status| status.is(libc::S_IFREG))?;
-        file_version(File::from(self.run.view.reopen(file, OFlag::O_RDONLY).ok()?)).ok()
+        varek_evidence::sha256_of(File::from(self.run.view.reopen(file, OFlag::O_RDONLY).ok()?)).ok()
     }
 }

@@ -14,7 +14,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv, process_vm_writev};
 use nix::unistd::Pid;
 use varek_common::MAX_PATH;
 use varek_sys::mediate::task;
-use varek_sys::process::{pidfd_getfd, pidfd_open};
+use varek_sys::process::{Fields, pidfd_getfd, pidfd_open};
 
 /// No page is smaller, so a read that stays within such a block succeeds or fails whole.
 const BLOCK: u64 = 4096;
@@ -152,22 +152,6 @@ fn whole(copied: Result<usize>, wanted: usize) -> Result<()> {
     match copied? {
         length if length == wanted => Ok(()),
         _ => Err(Errno::EFAULT),
-    }
-}
-
-/// A file of `/proc` made of `Key: value` lines.
-pub struct Fields(Vec<u8>);
-
-impl Fields {
-    pub fn words(&self, key: &str) -> impl Iterator<Item = &str> {
-        let mut lines = self.0.split(|&byte| byte == b'\n');
-        let value = lines.find_map(|line| line.strip_prefix(key.as_bytes())?.strip_prefix(b":"));
-        value.and_then(|value| str::from_utf8(value).ok()).unwrap_or_default().split_ascii_whitespace()
-    }
-
-    /// The last number of a line: where there is one for each PID namespace, the run's.
-    pub fn number(&self, key: &str, radix: u32) -> Result<u64> {
-        self.words(key).last().and_then(|word| u64::from_str_radix(word, radix).ok()).ok_or(Errno::EIO)
     }
 }
 

@@ -16,8 +16,8 @@ use varek_policy::{Question, Verdict};
 use varek_sys::mediate::files::{self, Inode};
 
 use crate::approval::Content;
+use crate::claim::Claim;
 use crate::files::{FINDING, only};
-use crate::judge::Claim;
 use crate::mapping::{Mapped, mapped_files};
 use crate::program::Format;
 use crate::request::{Reply, Request, lock};

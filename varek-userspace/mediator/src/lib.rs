@@ -6,6 +6,7 @@
 
 mod approval;
 mod caller;
+mod claim;
 mod config;
 mod dispatch;
 mod files;

@@ -10,7 +10,7 @@ use varek_common::Action;
 use varek_policy::Question;
 use varek_sys::mediate::files::Inode;
 
-use crate::judge::Claim;
+use crate::claim::Claim;
 use crate::request::{Reply, Request};
 use crate::resolve::Operand;
 use crate::view::{DELETED, Name};

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::collections::HashMap;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock};
+use std::sync::{Arc, Mutex, RwLock};
 use std::time::Instant;
 
 use nix::Result;
@@ -11,6 +11,7 @@ use nix::errno::Errno;
 use varek_checker::Checker;
 use varek_policy::Placement;
 use varek_solver::Solver;
+pub use varek_sys::lock;
 use varek_sys::mediate::{Listener, Notification};
 
 use crate::caller::Caller;
@@ -60,11 +61,6 @@ impl Run {
     pub fn caller(&self, tid: u32) -> Caller<'_> {
         Caller { proc: self.proc.as_fd(), tid }
     }
-}
-
-/// A panic in one call must not take the others down; no lock here guards state that one could leave half made.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// How a call ends, unless with an error.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::Error;
 
-const PREFIX: &str = "varek.dev/";
+pub const PREFIX: &str = "varek.dev/";
 /// Under these a runtime says whose container it is.
 const RUNTIME_PREFIXES: [&str; 3] = ["io.kubernetes.cri.", "io.kubernetes.pod.", "io.kubernetes.container."];
 const MAX_NAME: usize = 253;

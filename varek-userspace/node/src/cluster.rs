@@ -158,7 +158,7 @@ impl Cluster {
         deadline: Instant,
     ) -> Result<String, Error> {
         let Object::<PlanSpec> { spec } = self.api.get(PLAN, namespace, name, deadline)?;
-        let digest = varek_daemon::digest(spec.plan.as_bytes());
+        let digest = varek_policy::sha256_hex(spec.plan.as_bytes());
         match pinned {
             Some(pinned) if pinned != digest => Err(Error::Refused(format!(
                 "the VarekPlan {name} has the digest {digest}, which is not the pod's varek.dev/plan-sha256; restore \
@@ -180,9 +180,8 @@ impl Cluster {
 fn own_name_server() -> Result<IpAddr, Error> {
     let file = Path::new("/etc/resolv.conf");
     let text = std::fs::read(file).map_err(Error::file("read", file))?;
-    let first = resolv_conf::Config::parse_with_errors(&text).0.nameservers.into_iter().next();
-    first
-        .map(Into::into)
+    varek_egress::first_name_server(&text)
+        .map(|server| server.ip())
         .ok_or_else(|| Error::Refused("/etc/resolv.conf names no server; give --cluster-dns".into()))
 }
 

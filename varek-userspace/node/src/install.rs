@@ -1,9 +1,10 @@
 //! What a node puts on its host.
 
-use std::fs::{self, File, Permissions};
-use std::io::{self, Read};
-use std::os::unix::fs::PermissionsExt;
+use std::fs::{self, File};
+use std::io::Read;
 use std::path::Path;
+
+use varek_policy::{Outlasts, replace_file};
 
 use crate::Error;
 use crate::fitness::PROFILE;
@@ -30,16 +31,9 @@ pub fn install_program(path: &Path) -> Result<(), Error> {
 }
 
 /// The runtime must never find half a file.
-fn replace(path: &Path, mut content: impl Read, mode: u32) -> Result<(), Error> {
-    let folder = path.parent().unwrap_or(path);
-    let mut write = || {
-        fs::create_dir_all(folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        io::copy(&mut content, &mut draft)?;
-        draft.as_file().set_permissions(Permissions::from_mode(mode))?;
-        draft.as_file().sync_all()?;
-        // A program that is open for writing cannot be launched, so close it first.
-        Ok(draft.into_temp_path().persist(path)?)
-    };
-    write().map_err(Error::file("write", path))
+fn replace(path: &Path, content: impl Read, mode: u32) -> Result<(), Error> {
+    let draft = path.with_added_extension(hex::encode(varek_evidence::random::<8>()));
+    fs::create_dir_all(path.parent().unwrap_or(path))
+        .and_then(|()| replace_file(path, &draft, content, mode, Outlasts::PowerCut))
+        .map_err(Error::file("write", path))
 }

@@ -15,8 +15,10 @@ mod nri;
 mod pod;
 mod transport;
 mod workers;
+mod wrap;
 
 pub use annotations::asks_for_varek;
 pub use cluster::Subject;
 pub use error::Error;
 pub use node::{Options, serve};
+pub use wrap::prepare_for;

@@ -1,14 +1,14 @@
 //! Counts of refused plans, which outlive a run and bound how often a planner may try.
 
 use std::collections::BTreeMap;
-use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{self, ErrorKind, Read, Write};
+use std::fs::{DirBuilder, File, OpenOptions};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use varek_policy::{Error, Verdict, printable};
+use varek_policy::{Error, Outlasts, Verdict, printable, replace_file};
 
 use crate::{Budgets, Disposition, sha256_hex};
 
@@ -127,12 +127,7 @@ impl Breaker {
             return Err(io::Error::other(format!("it would pass {} MiB", MAX_BYTES >> 20)));
         }
         let [state, _, next] = self.files();
-        let _ = fs::remove_file(&next);
-        let mut file = create(&next)?;
-        file.write_all(text.as_bytes())?;
-        file.sync_all()?;
-        fs::rename(next, state)?;
-        File::open(self.folder())?.sync_all()
+        replace_file(&state, &next, text.as_bytes(), 0o600, Outlasts::PowerCut)
     }
 }
 

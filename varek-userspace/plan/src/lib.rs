@@ -20,7 +20,4 @@ pub use judge::Finding;
 pub use read::{MAX_EDGES, MAX_STEPS};
 pub use review::Review;
 pub use varek_policy::Error;
-
-fn sha256_hex(bytes: &[u8]) -> String {
-    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
-}
+use varek_policy::sha256_hex;

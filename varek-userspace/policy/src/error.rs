@@ -54,7 +54,7 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
-pub(crate) fn shown(path: &Path) -> String {
+pub fn shown(path: &Path) -> String {
     printable(path.as_os_str().as_bytes())
 }
 

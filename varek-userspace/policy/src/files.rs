@@ -1,7 +1,8 @@
-//! Reading a text of bounded size.
+//! Reading and replacing the files that people and VAREK write.
 
-use std::fs::File;
-use std::io::Read;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use crate::error::shown;
@@ -19,4 +20,39 @@ pub fn read_text(path: &Path) -> Result<Vec<u8>, Error> {
         return Err(too_large(&shown(path)));
     }
     Ok(text)
+}
+
+/// The text without the byte-order mark with which editors on Windows start a file.
+pub fn without_mark(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}
+
+pub fn sha256_hex(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}
+
+/// What a replaced file must outlast.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outlasts {
+    Process,
+    PowerCut,
+}
+
+/// Replaces a file in one step, by way of `draft`: a name beside it that nobody else is using.
+pub fn replace_file(
+    path: &Path,
+    draft: &Path,
+    mut content: impl Read,
+    mode: u32,
+    outlasts: Outlasts,
+) -> io::Result<()> {
+    let sync = |file: File| if outlasts == Outlasts::PowerCut { file.sync_all() } else { Ok(()) };
+    let _ = fs::remove_file(draft);
+    let mut file = File::options().write(true).create_new(true).mode(mode).open(draft)?;
+    io::copy(&mut content, &mut file)?;
+    file.set_permissions(Permissions::from_mode(mode))?;
+    // This closes it too: a program that is open for writing cannot be launched.
+    sync(file)?;
+    fs::rename(draft, path)?;
+    sync(File::open(Path::new(".").join(path).with_file_name(""))?)
 }

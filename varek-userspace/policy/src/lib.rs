@@ -16,9 +16,9 @@ mod syntax;
 pub use advice::Draft;
 pub use assemble::{Effective, Request, assemble, outer_bounds, policy_file};
 pub use config::Config;
-pub use error::{Error, Fault, choose_from, printable};
+pub use error::{Error, Fault, choose_from, printable, shown as printable_path};
 pub use expectation::{Access, Expectation, Probe};
-pub use files::read_text;
+pub use files::{Outlasts, read_text, replace_file, sha256_hex, without_mark};
 pub use links::{resolve, way_to};
 pub use lint::{Severity, Warning, lint};
 pub use load::PACK_ENDINGS;
@@ -26,7 +26,9 @@ pub use load::builtin::{PACKS, PROFILES, is_built_in};
 pub use load::headers::about;
 pub use load::repository::git_folder;
 pub use model::*;
-pub use places::{Places, make_open_folder};
+pub use places::{
+    CEILING_NAME, PRIVATE_FOLDERS, Places, RUNTIME_DIR, SYSTEM_CONFIG_DIR, host_ceiling, make_open_folder,
+};
 pub use syntax::clause::BITS as OPEN_FLAGS;
 pub use syntax::lexer::lines as numbered_lines;
 pub use syntax::url::{check_target, server_url, url_authority};

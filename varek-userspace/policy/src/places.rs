@@ -8,10 +8,13 @@ use nix::unistd::{Uid, User};
 
 use crate::{Config, Error};
 
-pub(crate) const SYSTEM_CONFIG_DIR: &str = "/etc/varek";
+pub const SYSTEM_CONFIG_DIR: &str = "/etc/varek";
 pub(crate) const SYSTEM_STATE_DIR: &str = "/var/lib/varek";
 pub(crate) const SYSTEM_LOG_DIR: &str = "/var/log/varek";
-pub(crate) const RUNTIME_DIR: &str = "/run/varek";
+pub const RUNTIME_DIR: &str = "/run/varek";
+pub const CEILING_NAME: &str = "ceiling.policy";
+/// A run has its own of these.
+pub const PRIVATE_FOLDERS: [&str; 2] = ["/tmp", "/dev/shm"];
 /// Beneath a home, unless the XDG variables say otherwise.
 pub(crate) const USER_STATE_DIR: &str = ".local/state/varek";
 pub(crate) const USER_CONFIG_DIR: &str = ".config/varek";
@@ -87,6 +90,18 @@ impl Places {
             config: config_dir.join(CONFIG_NAME),
             ..Self::default()
         }
+    }
+}
+
+/// It counts as present unless it is known to be missing: one that cannot be read refuses the run.
+pub fn host_ceiling() -> Result<Option<PathBuf>, Error> {
+    let file = Path::new(SYSTEM_CONFIG_DIR).join(CEILING_NAME);
+    match file.symlink_metadata() {
+        Ok(_) => Ok(Some(file)),
+        Err(cause) if cause.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        Err(cause) => Err(Error::Refused(format!(
+            "cannot tell whether this host has a ceiling: {cause}; have root run `chmod 755 {SYSTEM_CONFIG_DIR}`"
+        ))),
     }
 }
 

@@ -127,8 +127,7 @@ impl LiveRun {
 
     /// The one whose id starts like this.
     pub fn find(places: &Places, start: &str) -> Result<Self, Error> {
-        let mut found =
-            Self::all(places).into_iter().filter(|run| !start.is_empty() && run.id.starts_with(start));
+        let mut found = Self::all(places).into_iter().filter(|run| varek_evidence::is_named(&run.id, start));
         match (found.next(), found.next()) {
             (Some(run), None) => Ok(run),
             (None, _) => Err(Error::NoSuchRun),

@@ -9,9 +9,10 @@ use std::io::{self, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use varek_evidence::now_seconds as now;
 use varek_evidence::{Agent, Delegate, OnBehalfOf, OnExpiry, VerifiedUser, display_path};
 pub use varek_identity::{Principal, Zeroizing};
-use varek_identity::{Svid, User, now};
+use varek_identity::{Svid, User};
 use varek_policy::{Effective, Settings};
 
 pub(crate) use self::expiry::notes;
@@ -52,8 +53,7 @@ impl Proof {
             _ => Err(io::Error::other("it is over 1 MiB")),
         });
         // A token given in place of its file's name must not be repeated.
-        let name =
-            String::from_utf8_lossy(&varek_evidence::redact(display_path(path).as_bytes())).into_owned();
+        let name = display_path(path);
         read.map_err(|error| Error::Unmet(format!("cannot read {name}: {error}")))
     }
 }

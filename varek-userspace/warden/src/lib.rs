@@ -22,6 +22,7 @@ mod limits;
 mod meter;
 mod orders;
 mod output;
+mod pending;
 mod processes;
 mod records;
 mod request;
@@ -30,22 +31,21 @@ mod rules;
 mod run;
 mod scribe;
 mod sockets;
+mod steps;
 mod subjects;
 mod table;
 mod trial;
 mod watch;
 
-pub use approvals::{AskId, Asking, Pending};
+pub use approvals::Asking;
 pub use backend::Choice;
 pub use control::{LiveRun, Order};
 pub use doctor::{Diagnosis, Finding, diagnose};
 pub use error::Error;
 pub use gate::{Flow, Gate, Submission};
+pub use pending::{AskId, Pending};
 pub use request::{Request, operator};
-pub use run::{Ended, Rehearsal, rehearse, run};
+pub use run::{Rehearsal, rehearse, run};
+pub use steps::Ended;
 pub use varek_daemon::Backend;
-
-/// A thread that panicked has already ended the run; the others must still be able to close the stream.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use varek_sys::lock;

@@ -1,43 +1,30 @@
 //! The steps of a run, in order.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
-use nix::unistd::{Pid, geteuid};
+use nix::unistd::geteuid;
 use serde_json::json;
 use varek_daemon::{Backend, Client, Home, Lease, Nest, Opened};
-use varek_evidence::{Inherited, RunStart, SigningKey, Stream, Summary};
+use varek_evidence::SigningKey;
 use varek_mediator::Mediator;
 use varek_policy::{Layers, Limits, Network, Placement};
-use varek_sandbox::{Killer, Landlock, Outcome, Paused, Spec};
+use varek_sandbox::{Landlock, Paused, Spec};
 
 use crate::control::Door;
 use crate::disposable::{self, View};
 use crate::egress::Started;
-use crate::hooks::Hooks;
-use crate::kernel::Kernel;
 use crate::limits::{Limit, Monitor};
 use crate::orders::Steering;
 use crate::output::Diverted;
-use crate::request::operator;
 use crate::rules::Rules;
-use crate::scribe::Scribe;
 use crate::sockets::Sockets;
+use crate::steps::{Ended, Parts, Seat, conclude, describe, go_live, mediation};
 use crate::subjects::{self, Nursery};
 use crate::table::Table;
 use crate::watch::{Live, Watch};
 use crate::{Error, Gate, Request, inherited};
-
-/// A run that reached its end with its stream whole.
-pub struct Ended {
-    pub outcome: Outcome,
-    pub backend: Backend,
-    pub summary: Summary,
-    /// What else the user should hear, a sentence each.
-    pub notes: Vec<String>,
-}
 
 /// Runs the command to its end. The caller must have one thread.
 pub fn run(request: &Request) -> Result<Ended, Error> {
@@ -52,7 +39,7 @@ pub fn run(request: &Request) -> Result<Ended, Error> {
     let time_limit = opened.limits.time;
     let (paused, live, mediator) =
         assemble(request, spec, Arc::new(rules), opened, lease.nest(), daemon, egress)?;
-    let deadline = time_limit.map(|millis| varek_identity::now().saturating_add(millis / 1000 + 1));
+    let deadline = time_limit.map(|millis| varek_evidence::now_seconds().saturating_add(millis / 1000 + 1));
     let _alarms = deadline.map(crate::alarm::wake_from).transpose().map_err(Error::during("set a timer"))?;
     let backend = live.backend();
     let door = Door::open(&request.sources.places, live.scribe.desk().stream.run_id())?;
@@ -83,27 +70,6 @@ pub fn run(request: &Request) -> Result<Ended, Error> {
     notes.extend(view.end());
     relays.into_iter().for_each(|relay| drop(relay.join()));
     conclude(&live, watch, lease, outcome, notes)
-}
-
-/// Records what is left and ends the stream, once the run's processes and its mediator have gone.
-pub(crate) fn conclude(
-    live: &Live,
-    watch: Watch,
-    lease: Lease,
-    outcome: Outcome,
-    mut notes: Vec<String>,
-) -> Result<Ended, Error> {
-    let backend = live.backend();
-    notes.extend(live.egress.as_ref().and_then(|egress| egress.finish()));
-    watch.finish();
-    notes.extend(crate::identity::notes(&live.scribe));
-    notes.extend(live.monitor.notes().into_iter().chain(close(lease, live)));
-    let mut desk = live.scribe.desk();
-    if let Some(failure) = desk.failure.take() {
-        return Err(Error::Stopped(failure));
-    }
-    let summary = desk.stream.finish(outcome.exit_code().into())?;
-    Ok(Ended { outcome, backend, summary, notes })
 }
 
 /// What a run would be.
@@ -203,99 +169,6 @@ fn assemble(
     Ok((paused, live, mediator))
 }
 
-/// What a sandbox and a container each bring to a run.
-pub(crate) struct Parts {
-    pub killer: Killer,
-    pub hooks: Option<varek_daemon::Handles>,
-    pub ticket: varek_common::run::Ticket,
-    pub egress: Option<Started>,
-    /// With `egress`: see [`Paused::take_egress_descriptors`].
-    pub doors: Vec<OwnedFd>,
-    pub monitor: Monitor,
-    pub sockets: Sockets,
-    pub daemon: Client,
-}
-
-/// Opens the stream, and joins to it all that reports there but the mediator.
-pub(crate) fn go_live(
-    request: &Request,
-    mut start: RunStart,
-    rules: &Arc<Rules>,
-    held: &[inherited::Held],
-    Parts { killer, hooks, ticket, egress, doors, monitor, sockets, daemon }: Parts,
-) -> Result<Arc<Live>, Error> {
-    start.inherited = held.iter().map(|held| Inherited::new(&held.path, held.flags)).collect();
-    start.on_behalf_of = crate::identity::on_behalf_of(&request.principal);
-    let mut stream = Stream::create(request.evidence.clone(), start)?;
-    request.gate.iter().try_for_each(|gate| gate.record(&mut stream))?;
-    let paths = || held.iter().map(|held| (held.number, held.path.clone())).collect();
-    let scribe = Arc::new(Scribe::new(stream, rules.clone(), killer));
-    let office = crate::approvals::open_office(request, &scribe)?;
-    let kernel = hooks.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?;
-    let hooks = kernel.clone().map(|kernel| (kernel, ticket));
-    let live = Arc::new(Live {
-        egress: egress
-            .map(|egress| egress.link(doors, &request.policy, &scribe, &office, hooks))
-            .transpose()?,
-        office,
-        scribe,
-        kernel,
-        monitor,
-        sockets,
-        daemon,
-    });
-    Ok(live)
-}
-
-/// From where a mediator sees its run.
-pub(crate) struct Seat {
-    pub root: OwnedFd,
-    pub sock_diag: OwnedFd,
-    pub agent: Pid,
-}
-
-/// A mediator for one listener. A container has a listener for each process that its runtime starts.
-pub(crate) fn mediation(
-    request: &Request,
-    live: &Live,
-    Seat { root, sock_diag, agent }: Seat,
-    listener: OwnedFd,
-) -> Result<varek_mediator::Config, Error> {
-    let rules = live.scribe.desk().rules.clone();
-    let errands = live.kernel.as_ref().map(|_| Hooks::new(&live.daemon, &rules.placement)).transpose()?;
-    Ok(varek_mediator::Config {
-        listener,
-        killable_wait: false,
-        root,
-        agent_pid: agent.as_raw() as u32,
-        identity: request.account.identity.clone(),
-        sock_diag,
-        inherited: Vec::new(),
-        solver: rules.solver.clone(),
-        checker: rules.checker.clone(),
-        settings: request.policy.settings.clone(),
-        placement: rules.placement.clone(),
-        recorder: live.scribe.clone(),
-        egress: live.egress.clone().map(|egress| egress as _),
-        hooks: errands.map(|hooks| Arc::new(hooks) as _),
-        office: Some(live.office.clone()),
-        subagents: None,
-    })
-}
-
-/// The part of `run_start` that is known before the sandbox exists.
-pub(crate) fn describe(spec: &Spec, backend: Backend, rules: &Rules) -> RunStart {
-    RunStart {
-        command: spec.argv.iter().map(|word| word.as_bytes().to_vec()).collect(),
-        workspace: spec.cwd.as_os_str().as_bytes().to_vec(),
-        backend: backend.name().into(),
-        policy: rules.recorded.clone(),
-        env_names: spec.env.iter().map(|(name, _)| name.to_string_lossy().into_owned()).collect(),
-        operator: operator(),
-        ..RunStart::default()
-    }
-}
-
 /// A backstop must leave room for what an answer can allow.
 fn once_approved(layers: Arc<Layers>) -> Arc<Layers> {
     if layers.asks().next().is_some() { Arc::new(layers.approved()) } else { layers }
@@ -315,17 +188,4 @@ fn relay(output: Option<Diverted>, live: &Arc<Live>) -> std::io::Result<Vec<Join
     let live = live.clone();
     let exceeded = move || live.monitor.end_run(Limit::Output, &live.scribe);
     output.map_or(Ok(Vec::new()), |output| output.relay(exceeded))
-}
-
-/// Tells the daemon that the run is over, and records the calls that its hooks refused for want of room.
-fn close(lease: Lease, live: &Live) -> Option<String> {
-    let (lost, note) = match lease.end() {
-        Ok(0) => return None,
-        Ok(lost) => {
-            (Some(lost), format!("{lost} calls were refused because there was no room to record them"))
-        }
-        Err(_) => (None, "the daemon is gone, so calls refused for want of room could not be counted".into()),
-    };
-    live.scribe.write(|desk| desk.stream.event("ring_full", json!({ "refused": lost })));
-    Some(note)
 }

@@ -92,7 +92,7 @@ impl varek_mediator::Recorder for Scribe {
 
     fn is_open(&self) -> bool {
         let closes = self.closes.load(SeqCst);
-        self.is_open.load(SeqCst) && (closes == 0 || varek_identity::now() < closes)
+        self.is_open.load(SeqCst) && (closes == 0 || varek_evidence::now_seconds() < closes)
     }
 }
 

@@ -10,8 +10,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use varek_checker::TableCertificate;
-use varek_daemon::{TableSource, digest};
+use varek_daemon::TableSource;
 use varek_policy::Layers;
+use varek_policy::sha256_hex;
 use varek_solver::{Compiled, TooBig, compile};
 
 /// Then the digests of layers and cells; a checksum; the number of cells as a `u32`; the cells; the certificate.
@@ -34,7 +35,7 @@ pub struct Table {
 impl Table {
     pub fn obtain(layers: &Layers, state_dir: &Path) -> Result<Self, TooBig> {
         let json = serde_json::to_vec(layers).unwrap_or_default();
-        let layers_digest = digest(&json);
+        let layers_digest = sha256_hex(&json);
         let folder = state_dir.join("tables");
         let cached = [0, LARGE_BYTES].into_iter().find_map(|size| {
             read(&fs::read(folder.join(file_name(&layers_digest, size))).ok()?, &layers_digest)
@@ -44,7 +45,7 @@ impl Table {
             Some(parts) => parts,
             None => {
                 let compiled = compile(layers)?;
-                let (digest, certificate) = (digest(compiled.bytes()), compiled.certificate.to_bytes());
+                let (digest, certificate) = (sha256_hex(compiled.bytes()), compiled.certificate.to_bytes());
                 (compiled, digest, certificate)
             }
         };

@@ -77,7 +77,7 @@ fn a_container_outlives_the_daemon_confined_and_never_outlives_its_warden() {
 }
 
 fn home_digest(site: &varek_tests::Site) -> String {
-    varek_daemon::digest(site.expand("$STATE/run").as_bytes())[..12].into()
+    varek_policy::sha256_hex(site.expand("$STATE/run").as_bytes())[..12].into()
 }
 
 #[test]

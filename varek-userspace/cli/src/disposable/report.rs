@@ -1,7 +1,7 @@
 //! Changes and kept workspaces, as text and as JSON.
 
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Component, Path};
+use std::path::Path;
 use std::time::UNIX_EPOCH;
 
 use serde_json::{Value, json};
@@ -17,7 +17,8 @@ pub fn text(workspace: &Workspace, changes: &Changes) -> String {
     while let Some(change) = rest.first() {
         let (line, covered) = folded(rest).unwrap_or_else(|| (describe(change), 1));
         lines.push(line);
-        lines.extend(rest[..covered].iter().filter(|change| covered > 1 && is_notable(change)).map(describe));
+        lines
+            .extend(rest[..covered].iter().filter(|change| covered > 1 && change.is_notable()).map(describe));
         rest = &rest[covered..];
     }
     let count = counted(changes.list.len(), "change");
@@ -39,24 +40,6 @@ fn folded(changes: &[Change]) -> Option<(String, usize)> {
     let count = changes.iter().take_while(is_alike).count();
     let line = || format!("{:9}{}/ ({})", word(first.kind), display_path(folder), counted(count, "name"));
     (count > fewest && first.kind != Kind::Modified).then(|| (line(), count))
-}
-
-/// Whether it has a line of its own even in a folded folder: the host might act on it, or it leads elsewhere.
-fn is_notable(change: &Change) -> bool {
-    let leads_out = |target: &Path| {
-        let climbs = target.components().filter(|part| *part == Component::ParentDir).count();
-        target.is_absolute() || climbs >= change.path.components().count()
-    };
-    let is_object = change.path.ancestors().any(|folder| {
-        folder.parent().is_some_and(|objects| objects.ends_with(".git/objects")) && !folder.ends_with("info")
-    });
-    let is_odd = change.after().is_some_and(|new| match new.kind {
-        "folder" => false,
-        "file" => change.is_gits_own() && !is_object,
-        "symlink" => change.is_gits_own() || change.target.as_deref().is_some_and(leads_out),
-        _ => true,
-    });
-    is_odd || change.conflicts || change.loses_set_id()
 }
 
 fn describe(change: &Change) -> String {

@@ -1,8 +1,8 @@
 //! `varek init`.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, DirBuilder, Permissions};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::fs::{self, DirBuilder};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
@@ -101,8 +101,6 @@ pub fn write_config(config: &Path, changes: &[(&str, &OsStr)]) -> anyhow::Result
     let config = varek_policy::resolve(config);
     config.parent().map(make_open_folder).transpose()?;
     let fresh = config.with_added_extension(std::process::id().to_string());
-    fs::write(&fresh, text)
-        .and_then(|()| fs::set_permissions(&fresh, Permissions::from_mode(0o644)))
-        .and_then(|()| fs::rename(&fresh, &config))
+    varek_policy::replace_file(&config, &fresh, &text[..], 0o644, varek_policy::Outlasts::Process)
         .with_context(|| format!("cannot write {}", display_path(&config)))
 }

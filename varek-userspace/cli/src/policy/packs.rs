@@ -104,6 +104,7 @@ fn load_anywhere(policy: PathBuf) -> anyhow::Result<Option<PathBuf>> {
 
 #[derive(clap::Args)]
 pub struct Add {
+    /// The policy to install
     file: PathBuf,
     /// The pack's name [default: the file's, without its ending]
     #[arg(long)]

@@ -47,7 +47,7 @@ impl Args {
 /// Every layer's rules in order, then the settings and variables. Safe to print, with no final line end.
 pub fn describe(policy: &Effective) -> String {
     let mut lines = Vec::new();
-    for layer in &policy.shadow.as_ref().unwrap_or(&policy.enforced).0 {
+    for layer in &policy.written().0 {
         lines.push(format!("{:?} layer", layer.role).to_lowercase());
         lines.extend(rule_lines(layer));
     }

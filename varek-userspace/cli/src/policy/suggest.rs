@@ -100,8 +100,7 @@ fn begin(start: &Event, policy: &Policy) -> anyhow::Result<(Draft, Solver)> {
     // A stream that does not name its workspace gets absolute paths.
     request.workspace = start.text("workspace").unwrap_or("/").into();
     let secrets = assemble(&Request { rules: vec!["use credential-stores".into()], ..request.clone() })?;
-    let own =
-        policy.shadow.as_ref().unwrap_or(&policy.layers).0.iter().find(|layer| layer.role == Role::Policy);
+    let own = policy.deciding(false).0.iter().find(|layer| layer.role == Role::Policy);
     let mut draft = Draft::new(&request, own)?;
     draft.proxy = policy.settings.proxy.clone();
     if policy.settings.credentials.iter().any(|credential| !matches!(credential.store, Store::Env(_))) {

@@ -193,7 +193,7 @@ fn build_image(folder: &Path) -> &'static str {
         |arguments: &str| must_succeed(Command::new("tar").args(arguments.split(' ')).current_dir(folder));
     tar("-cf layer.tar -C layer .");
     fs::remove_dir_all(folder.join("layer")).unwrap();
-    let digest = varek_daemon::digest(&fs::read(folder.join("layer.tar")).unwrap());
+    let digest = varek_policy::sha256_hex(&fs::read(folder.join("layer.tar")).unwrap());
     let config = json!({
         "architecture": if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" }, "os": "linux",
         "config": { "Entrypoint": ["/bin/busybox", "sleep", "600"] },

@@ -21,7 +21,7 @@ fn a_node_reads_the_policy_the_plan_and_the_token() {
     let spec = json!({ "policy": POLICY, "dryRun": true, "flowPolicy": "flow", "trustBundle": "bundle" });
     let annotations = json!({
         "varek.dev/plan": "plan", "varek.dev/on-behalf-of": "user",
-        "varek.dev/plan-sha256": varek_daemon::digest(b"steps").to_uppercase(),
+        "varek.dev/plan-sha256": varek_policy::sha256_hex(b"steps").to_uppercase(),
     });
     let subject_in = |namespace| {
         pods::subject(&cluster.create(namespace, &pods::annotated("all", annotations.clone())), "agent")

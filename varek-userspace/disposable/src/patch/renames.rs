@@ -1,9 +1,7 @@
 //! Files that only moved. A patch names them without their content, which the run may not have been let read.
 
 use std::collections::{HashMap, HashSet};
-use std::io::Read;
 
-use ring::digest::{Context, SHA256};
 use rustix::fs::FileType;
 
 use crate::change::{Change, Changes, Kind};
@@ -35,14 +33,8 @@ fn file(change: &Change, kind: Kind) -> Option<Stamp> {
     stamp.filter(|stamp| stamp.kind() == FileType::RegularFile && stamp.size <= super::MAX_FILE_MIB << 20)
 }
 
-fn digest(changes: &Changes, change: &Change) -> Result<Vec<u8>, Error> {
+fn digest(changes: &Changes, change: &Change) -> Result<String, Error> {
     let (layer, path) = (&changes.layers[change.layer], &change.pair.path);
     let tree = if change.kind == Kind::Deleted { &layer.original } else { &layer.upper };
-    let (mut file, mut hash, mut buffer) = (tree.file(path)?, Context::new(&SHA256), [0; 1 << 14]);
-    loop {
-        match tree.doing(file.read(&mut buffer), "read", path)? {
-            0 => return Ok(hash.finish().as_ref().to_vec()),
-            length => hash.update(&buffer[..length]),
-        }
-    }
+    tree.doing(varek_evidence::sha256_of(tree.file(path)?), "read", path)
 }

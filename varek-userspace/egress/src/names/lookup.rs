@@ -31,6 +31,12 @@ pub struct Found {
     pub ttl: Option<u32>,
 }
 
+/// The server that a program with this `resolv.conf` would ask first.
+pub fn first_name_server(resolv_conf: &[u8]) -> Option<SocketAddr> {
+    let first = resolv_conf::Config::parse_with_errors(resolv_conf).0.nameservers.into_iter().next()?;
+    Some(SocketAddr::new(first.into(), 53))
+}
+
 impl Lookup {
     pub fn new(server: Option<SocketAddr>) -> Self {
         if let Some(server) = server {

@@ -3,7 +3,7 @@
 mod askers;
 mod budget;
 mod entry;
-mod lookup;
+pub(crate) mod lookup;
 pub mod stub;
 
 use std::collections::HashMap;

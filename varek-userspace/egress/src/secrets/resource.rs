@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use hyper::Uri;
 use serde::Deserialize;
-use varek_identity::{Flaw, KeySet, claimed_issuer, now};
+use varek_evidence::now_seconds as now;
+use varek_identity::{Flaw, KeySet, claimed_issuer};
 use varek_policy::{printable, server_url};
 
 use super::fetcher::Fetcher;

@@ -4,7 +4,8 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use hyper::header::{AUTHORIZATION, HeaderMap};
 use varek_evidence::Reason;
-use varek_identity::{check_unsigned, now, token_sha256};
+use varek_evidence::now_seconds as now;
+use varek_identity::{check_unsigned, token_sha256};
 use varek_policy::{McpResource, server_url};
 
 use super::fetcher::Fetcher;

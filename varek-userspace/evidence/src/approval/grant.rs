@@ -1,8 +1,5 @@
 //! A signed answer to an `ask`, given ahead of time, and the checks that the warden makes and the audit repeats.
 
-use std::io::{self, Read};
-
-use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 use varek_policy::{Layers, Role};
 
@@ -198,19 +195,6 @@ impl Principals {
             }
             Some(("spiffe", rest)) => rest.len() > 2 && rest.starts_with("//"),
             _ => false,
-        }
-    }
-}
-
-/// The SHA-256 of all that is left to read, in hex.
-pub fn file_version(mut file: impl Read) -> io::Result<String> {
-    let (mut digest, mut block) = (Context::new(&SHA256), vec![0; 1 << 16]);
-    loop {
-        match file.read(&mut block) {
-            Ok(0) => return Ok(hex::encode(digest.finish())),
-            Ok(length) => digest.update(&block[..length]),
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
         }
     }
 }

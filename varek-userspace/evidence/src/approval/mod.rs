@@ -6,9 +6,7 @@ mod grant;
 use serde::{Deserialize, Serialize};
 
 pub use self::asked::{Asked, Effect, Shown};
-pub use self::grant::{
-    ABSENT, Check, Facts, GRANT_FORMAT, Grant, Principals, Terms, file_version, policy_digest,
-};
+pub use self::grant::{ABSENT, Check, Facts, GRANT_FORMAT, Grant, Principals, Terms, policy_digest};
 
 /// The event that puts a call to a person, and the one that holds an [`Answer`].
 pub const ASKED_EVENT: &str = "approval_asked";

@@ -7,7 +7,6 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 
 use flate2::{Compression, write::GzEncoder};
-use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
 use crate::audit::{PolicyFile, audit_each};
@@ -116,9 +115,5 @@ fn hash_files(folder: &Path) -> Result<BTreeMap<String, String>, Error> {
 }
 
 fn hash(path: &Path) -> io::Result<String> {
-    let (mut file, mut hash, mut block) = (File::open(path)?, Context::new(&SHA256), vec![0; 1 << 16]);
-    while let length @ 1.. = file.read(&mut block)? {
-        hash.update(&block[..length]);
-    }
-    Ok(hex::encode(hash.finish()))
+    crate::sha256_of(File::open(path)?)
 }

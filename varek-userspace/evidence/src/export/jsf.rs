@@ -25,7 +25,7 @@ pub fn sign(document: &str, key: &SigningKey) -> String {
 
 /// Checks a signed document against `key`, never against the key that it embeds.
 pub fn verify_signed_json(document: &[u8], key: PublicKey) -> Result<(), String> {
-    let document = document.strip_prefix("\u{feff}".as_bytes()).unwrap_or(document);
+    let document = varek_policy::without_mark(document);
     let unreadable =
         |cause: serde_json::Error| format!("not a signed document: {}", display_safe(cause.to_string()));
     let mut members: Members = serde_json::from_slice(document).map_err(unreadable)?;

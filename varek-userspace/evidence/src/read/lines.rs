@@ -110,7 +110,7 @@ impl Lines {
     pub fn line(&self) -> &[u8] {
         let line = self.line.strip_suffix(b"\n").unwrap_or(&self.line);
         let line = line.strip_suffix(b"\r").unwrap_or(line);
-        line.strip_prefix("\u{feff}".as_bytes()).filter(|_| self.place.line == 1).unwrap_or(line)
+        if self.place.line == 1 { varek_policy::without_mark(line) } else { line }
     }
 
     /// Where the stream stops in the middle of a line, if it does.

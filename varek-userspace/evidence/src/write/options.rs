@@ -116,7 +116,7 @@ impl Default for Operator {
 
 impl Policy {
     /// The layers that a record's rule is counted in.
-    pub(crate) fn deciding(&self, enforced: bool) -> &Layers {
+    pub fn deciding(&self, enforced: bool) -> &Layers {
         self.shadow.as_ref().filter(|_| !enforced).unwrap_or(&self.layers)
     }
 

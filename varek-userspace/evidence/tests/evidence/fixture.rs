@@ -10,6 +10,7 @@ use varek_common::{Action, flags};
 use varek_evidence::*;
 use varek_policy::{Layers, Role, Verdict, parse_layer};
 use varek_solver::Solver;
+pub use varek_tests::skip;
 
 pub const POLICY: &str = "deny path glob /work/**/.env because \"holds secrets\"
 allow path /work/
@@ -176,12 +177,6 @@ pub fn decisions(stream: &Path) -> Vec<(Vec<u8>, u64)> {
 pub fn assert_has(text: impl ToString, wanted: &str) {
     let text = text.to_string();
     assert!(text.contains(wanted), "`{wanted}` is not in: {text}");
-}
-
-/// Written past the test harness, which would hide it.
-pub fn skip(why: &str) {
-    use std::io::Write;
-    std::io::stderr().write_all(format!("SKIPPED: {why}\n").as_bytes()).unwrap();
 }
 
 pub fn cases(quick: u32, full: u32) -> u32 {

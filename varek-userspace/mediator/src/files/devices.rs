@@ -6,7 +6,7 @@ use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use varek_evidence::Reason;
 use varek_sys::mediate::files::Status;
 
-use crate::judge::Claim;
+use crate::claim::Claim;
 use crate::request::Request;
 use crate::view::Object;
 

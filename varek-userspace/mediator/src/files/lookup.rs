@@ -9,7 +9,8 @@ use varek_policy::Question;
 use varek_sys::mediate::files;
 
 use super::{FINDING, MAX_XATTR_SIZE, only};
-use crate::judge::{Claim, Use};
+use crate::claim::Claim;
+use crate::judge::Use;
 use crate::request::{Reply, Request};
 use crate::resolve::{Operand, holding, is_plain};
 use crate::view::{Object, link_to, open_without_links};

@@ -12,7 +12,7 @@ use varek_evidence::Reason;
 use varek_policy::Question;
 
 use super::only;
-use crate::judge::Claim;
+use crate::claim::Claim;
 use crate::request::{Reply, Request};
 use crate::resolve::{Entry, Operand};
 use crate::view::Name;

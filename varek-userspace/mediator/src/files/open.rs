@@ -13,7 +13,8 @@ use varek_common::{Action, flags};
 use varek_policy::Question;
 
 use super::terminal::CONTROLLING_TERMINAL;
-use crate::judge::{Claim, Use};
+use crate::claim::Claim;
+use crate::judge::Use;
 use crate::request::{Reply, Request};
 use crate::resolve::{Entry, MAX_LINKS, is_plain};
 use crate::view::{Name, Object, open_without_links};

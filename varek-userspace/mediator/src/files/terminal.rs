@@ -37,9 +37,8 @@ impl Request<'_> {
 
 /// From `/proc/PID/stat`, whose second field is a name that may hold anything.
 fn session_and_terminal(stat: &[u8]) -> Option<(i32, u64)> {
-    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-    let mut fields = str::from_utf8(after_name).ok()?.split_ascii_whitespace().skip(3);
-    Some((fields.next()?.parse().ok()?, fields.next()?.parse::<i32>().ok()?.cast_unsigned().into()))
+    let [session, terminal] = varek_sys::process::stat_fields(stat, [6, 7])?;
+    Some((session.parse().ok()?, terminal.parse::<i32>().ok()?.cast_unsigned().into()))
 }
 
 #[cfg(test)]

@@ -13,7 +13,7 @@ use varek_policy::{Question, Verdict, is_special};
 use varek_sys::mediate::sockets;
 
 use super::socket::Socket;
-use crate::judge::Claim;
+use crate::claim::Claim;
 use crate::request::{Reply, Request};
 
 /// The mediator's way to the egress process. It is called from the same threads as [`crate::Recorder`].

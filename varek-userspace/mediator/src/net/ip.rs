@@ -15,7 +15,7 @@ use varek_sys::mediate::sockets;
 use super::egress::Route;
 use super::socket::Socket;
 use super::{Private, address};
-use crate::judge::Claim;
+use crate::claim::Claim;
 use crate::request::{Reply, Request, lock};
 
 /// Beyond this many, the run reaches its oldest published listeners only under a rule.

@@ -15,7 +15,7 @@ use varek_sys::mediate::sockets::{self, Viewpoint};
 
 use super::address::{self, Unix};
 use super::socket::Socket;
-use crate::judge::Claim;
+use crate::claim::Claim;
 use crate::request::{Reply, Request, lock};
 use crate::resolve::{Entry, holding};
 use crate::view::{link_to, open_without_links};

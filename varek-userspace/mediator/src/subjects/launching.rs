@@ -14,7 +14,7 @@ use varek_policy::{Question, Rule, SubAgent, Token};
 
 use super::environment::code_in;
 use super::{Actor, Subjects};
-use crate::judge::Claim;
+use crate::claim::Claim;
 use crate::launch::Stage;
 use crate::request::{Request, lock};
 

@@ -95,7 +95,7 @@ pub fn the_sandboxs_own_processes_are_hidden(folder: &Path) {
     // Without a terminal, the third process is the agent's.
     assert_eq!(Setup::new(ALLOW_ALL).status(folder, "cat /proc/3/maps >/dev/null; exit $?"), 0);
     if setsid().is_err() {
-        return eprintln!("SKIP: the leader of a process group cannot take a new terminal");
+        return varek_tests::skip("the leader of a process group cannot take a new terminal");
     }
     let master = posix_openpt(OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC).unwrap();
     grantpt(&master).and(unlockpt(&master)).unwrap();

@@ -47,7 +47,7 @@ fn main() {
         guards::the_sandboxs_own_processes_are_hidden,
     }
     if !mounted::enter_own_namespace() {
-        return eprintln!("SKIP: the tests that mount need root");
+        return varek_tests::skip("the tests that mount need root");
     }
     run! {
         mounted::a_detached_mount_has_no_names,

@@ -86,7 +86,7 @@ pub fn no_run_starts_where_case_would_get_round_a_rule(folder: &Path) {
              {format} image && mount -t {kind} -o loop image disk && mkdir disk/folding && {prepare}"
         );
         if !Command::new("sh").args(["-c", &script]).current_dir(folder).output().unwrap().status.success() {
-            eprintln!("SKIP: no {kind} folder that ignores case can be made here");
+            varek_tests::skip(&format!("no {kind} folder that ignores case can be made here"));
             continue;
         }
         let is_refused = |workspace: &Path, policy: &str| match Setup::new(policy).start(workspace, "true") {

@@ -8,23 +8,18 @@ pub mod imported;
 mod merge;
 pub mod watsonx;
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 pub use draft::{Draft, Need};
 pub use footprint::Footprint;
 pub use merge::merge;
 use serde::de::DeserializeOwned;
-use varek_policy::{Error, printable, read_text};
-
-fn shown(path: &Path) -> String {
-    printable(path.as_os_str().as_bytes())
-}
+use varek_policy::{Error, printable, printable_path as shown, read_text, without_mark};
 
 /// A framework's JSON or YAML file.
 fn load<T: DeserializeOwned>(file: &Path) -> Result<T, Error> {
     let text = read_text(file)?;
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+    let text = without_mark(&text);
     let (line, why) = if file.extension().is_some_and(|ending| ending == "json") {
         match serde_json::from_slice(text) {
             Ok(value) => return Ok(value),

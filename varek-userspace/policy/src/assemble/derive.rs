@@ -13,8 +13,6 @@ use crate::load::Site;
 use crate::syntax::clause::LOOKUP;
 use crate::{Kind, Options, Origin, Pattern, Rule, Token, Verb, printable, quote};
 
-const PRIVATE_FOLDERS: [&[u8]; 2] = [b"/tmp/", b"/dev/shm/"];
-
 #[derive(Default)]
 pub struct Derived {
     /// What the allow rules name beneath the folders that a run has its own of.
@@ -151,7 +149,9 @@ impl Derived {
 
 /// Whether the path lies beneath a folder that a run has its own of.
 pub fn is_private(path: &[u8]) -> bool {
-    PRIVATE_FOLDERS.iter().any(|folder| path.starts_with(folder))
+    let is_beneath =
+        |folder: &str| path.strip_prefix(folder.as_bytes()).is_some_and(|rest| rest.starts_with(b"/"));
+    crate::PRIVATE_FOLDERS.into_iter().any(is_beneath)
 }
 
 /// The lookups that one subject needs.

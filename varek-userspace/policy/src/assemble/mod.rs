@@ -10,17 +10,15 @@ mod subjects;
 mod trust;
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use ring::digest::{SHA256, digest};
-
 use crate::error::shown;
+use crate::files::sha256_hex;
 use crate::links::{Resolver, as_bytes, resolve};
 use crate::lint::{self, Severity};
 use crate::load::{Loader, Site, Source, builtin, command};
-use crate::places::{SYSTEM_CONFIG_DIR, absolute};
+use crate::places::{absolute, host_ceiling};
 use crate::syntax::{Document, Import};
 use crate::{
     Confined, Credential, Error, Expectation, Layer, Layers, Places, Proxy, Role, Rule, Settings, Verb,
@@ -95,6 +93,11 @@ impl Effective {
         [(None, &self.enforced)].into_iter().chain(confined)
     }
 
+    /// The agent's layers as they were written. A dry run enforces others.
+    pub fn written(&self) -> &Arc<Layers> {
+        self.shadow.as_ref().unwrap_or(&self.enforced)
+    }
+
     /// Whether any subject's verdicts depend on names.
     pub fn needs_egress(&self) -> bool {
         let mut all = self.subjects().map(|(_, layers)| layers).chain(&self.shadow);
@@ -132,7 +135,7 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
     let (mut files, mut expectations) = (loader.files, std::mem::take(&mut policy.expectations));
 
     let mut layers = Vec::new();
-    for file in ceilings(request)? {
+    for file in host_ceiling()?.into_iter().chain(request.ceiling.clone()) {
         let (mut loader, mut ceiling) = (Loader::new(&site), Document::default());
         loader.read(&Source::File(file.clone()), Import::File, &mut ceiling)?;
         subjects::check_ceiling(&ceiling)?;
@@ -229,10 +232,6 @@ impl Site {
     }
 }
 
-fn sha256_hex(bytes: &[u8]) -> String {
-    hex::encode(digest(&SHA256, bytes))
-}
-
 /// The file that holds the request's policy, unless that is built in.
 pub fn policy_file(request: &Request) -> Result<Option<PathBuf>, Error> {
     match source(request)? {
@@ -296,21 +295,6 @@ fn read_policy(request: &Request, loader: &mut Loader) -> Result<(Document, Stri
 fn surprises(rules: &[Rule]) -> Vec<String> {
     let grave = lint::lint(rules).into_iter().filter(|warning| warning.severity == Severity::Ineffective);
     grave.map(|warning| warning.to_string()).collect()
-}
-
-/// The host's ceiling counts as present unless it is known to be missing: one that cannot be read refuses the run.
-fn ceilings(request: &Request) -> Result<Vec<PathBuf>, Error> {
-    let host = Path::new(SYSTEM_CONFIG_DIR).join("ceiling.policy");
-    let host = match host.symlink_metadata() {
-        Ok(_) => Some(host),
-        Err(cause) if cause.kind() == ErrorKind::NotFound => None,
-        Err(cause) => {
-            return Err(Error::Refused(format!(
-                "cannot tell whether this host has a ceiling: {cause}; have root run `chmod 755 {SYSTEM_CONFIG_DIR}`"
-            )));
-        }
-    };
-    Ok(host.into_iter().chain(request.ceiling.clone()).collect())
 }
 
 /// Of sorted paths, those in the private folders that no other holds.

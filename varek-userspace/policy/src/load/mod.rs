@@ -43,6 +43,11 @@ impl crate::Origin {
         self.line == 0 || self.file.starts_with(BUILT_IN)
     }
 
+    /// Whether the rule is one of those that name each worktree which the repository had at the time.
+    pub fn guards_repository(&self) -> bool {
+        self.is_from("repository-guards")
+    }
+
     pub(crate) fn is_from(&self, built_in: &str) -> bool {
         self.file.strip_prefix(BUILT_IN) == Some(built_in)
     }
@@ -236,7 +241,7 @@ impl Importer for Loader<'_> {
 fn check_workspace(site: &Site) -> Result<(), Error> {
     let problem = if site.home.starts_with(&site.workspace) {
         "that would open the whole home folder"
-    } else if ["/tmp", "/dev/shm"].iter().any(|private| site.workspace == Path::new(private)) {
+    } else if crate::PRIVATE_FOLDERS.iter().any(|private| site.workspace == Path::new(private)) {
         "the run gets an empty one of its own, so its work would be lost"
     } else {
         return Ok(());

@@ -260,7 +260,7 @@ fn advice_allows_the_call_and_no_other() {
 fn the_policies_of_the_sample_plans_load() {
     let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/compat/plans");
     let Ok(entries) = folder.read_dir() else {
-        return std::io::Write::write_all(&mut std::io::stderr(), b"SKIPPED: no ../shared/compat\n").unwrap();
+        return varek_tests::skip("no ../shared/compat");
     };
     let host = Host::new();
     let files =

@@ -1,7 +1,6 @@
 //! The original implementation's files, where a copy lies beside the checkout.
 
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
@@ -14,7 +13,7 @@ fn samples() -> Option<PathBuf> {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../shared/compat").canonicalize().ok();
     if folder.is_none() {
         // Past the harness's capture.
-        std::io::stderr().write_all(b"SKIP: ../shared/compat is absent\n").unwrap();
+        varek_tests::skip("../shared/compat is absent");
     }
     folder
 }

@@ -56,8 +56,7 @@ impl Backstop {
             Err(_) => base()?.create()?,
         };
 
-        let programs =
-            launch_chain(program).chain(LOADERS.map(PathBuf::from)).filter(|file| file.is_file());
+        let programs = launch_chain(program).chain(LOADERS.map(PathBuf::from)).filter(|file| file.is_file());
         // What init cannot open, the agent cannot launch.
         for object in programs.chain(reach::launch_anchors(layers)).flat_map(PathFd::new) {
             // The kernel opens a program for reading as well.

@@ -39,7 +39,7 @@ pub fn build(spec: &Spec) -> Result<Mounted, Failure> {
     let terminal_name = terminals::replace().during(Step::Terminals)?;
 
     let mut noexec = Vec::new();
-    let mut folders: Vec<_> = ["/tmp", "/dev/shm"].iter().flat_map(std::fs::canonicalize).collect();
+    let mut folders: Vec<_> = varek_policy::PRIVATE_FOLDERS.iter().flat_map(std::fs::canonicalize).collect();
     folders.dedup();
     for folder in folders {
         let launchable = spec.backstop.as_ref().is_none_or(|layers| may_launch_beneath(layers, &folder));

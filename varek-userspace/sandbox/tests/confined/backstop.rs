@@ -11,7 +11,7 @@ const SYSTEM: &str = "--backstop=allow exec /usr/\nallow exec /lib/\n";
 #[test]
 fn the_agent_launches_only_beneath_exec_rules_and_writes_nothing() {
     if landlock_abi().is_none() {
-        return eprintln!("SKIP: this kernel has no Landlock");
+        return varek_tests::skip("this kernel has no Landlock");
     }
     for user in users() {
         let folder = scratch("/var/tmp");
@@ -51,7 +51,7 @@ fn the_first_command_and_its_interpreter_need_no_rule() {
 #[test]
 fn tcp_is_left_to_the_mediator() {
     if landlock_abi() < Some(4) {
-        return eprintln!("SKIP: this kernel's Landlock does not cover TCP");
+        return varek_tests::skip("this kernel's Landlock does not cover TCP");
     }
     let script = "{ : </dev/tcp/127.0.0.1/1; } 2>&1 || true";
     assert!(printed(&mut confined(users()[0], &[SYSTEM], script)).ends_with("Permission denied"));
@@ -80,7 +80,7 @@ fn core_dumps_are_off_where_only_the_mediator_guards_files() {
     let script = "ulimit -Hc";
     let unconfined = printed(outside(users()[0], "bash").args(["-c", script]));
     if unconfined == "0" {
-        return eprintln!("SKIP: core dumps are off already");
+        return varek_tests::skip("core dumps are off already");
     }
     assert_eq!(printed(&mut confined(users()[0], &["--route-files"], script)), "0");
     assert_eq!(printed(&mut confined(users()[0], &[], script)), unconfined);

@@ -24,7 +24,7 @@ fn users() -> Vec<u32> {
 /// Prints a visible skip for anyone else.
 fn is_root() -> bool {
     if !geteuid().is_root() {
-        eprintln!("SKIP: this test needs root");
+        varek_tests::skip("this test needs root");
     }
     geteuid().is_root()
 }

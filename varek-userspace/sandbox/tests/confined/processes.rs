@@ -179,7 +179,7 @@ fn only_the_agent_is_born_in_the_cgroup() {
     let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
     let tree =
         mounts.lines().find(|line| line.contains(" cgroup2 rw")).and_then(|line| line.split(' ').nth(1));
-    let Some(tree) = tree.filter(|_| is_root()) else { return eprintln!("SKIP: no writable cgroup2 tree") };
+    let Some(tree) = tree.filter(|_| is_root()) else { return varek_tests::skip("no writable cgroup2 tree") };
     let cgroup = format!("{tree}/varek-sandbox-test-{}", std::process::id());
     fs::create_dir(&cgroup).unwrap();
     let members =

@@ -16,7 +16,7 @@ fn z3(script: &str) -> Option<Vec<String>> {
     let Ok(mut child) = command.args(["-in", "-T:60"]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()
     else {
         // Past the test harness, which hides what a passing test prints.
-        std::io::stderr().write_all(b"skipped: z3 is not installed\n").unwrap();
+        varek_tests::skip("z3 is not installed");
         return None;
     };
     child.stdin.take().unwrap().write_all(script.as_bytes()).unwrap();

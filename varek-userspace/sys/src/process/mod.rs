@@ -4,12 +4,14 @@ mod confine;
 mod descriptors;
 mod lifecycle;
 mod mounts;
+mod procfs;
 mod signals;
 
 pub use confine::*;
 pub use descriptors::*;
 pub use lifecycle::*;
 pub use mounts::*;
+pub use procfs::*;
 pub use signals::*;
 
 /// Has all threads share two heaps. Each would otherwise keep the most that it ever needed, and threads come and go.

@@ -18,7 +18,7 @@ use nix::unistd::Pid;
 use varek_sandbox::{Killer, Outcome};
 use varek_sys::bpf::filters;
 use varek_sys::mediate::trace::{self, Stop};
-use varek_sys::process::{pidfd_getfd, pidfd_open};
+use varek_sys::process::{Fields, pidfd_getfd, pidfd_open, stat_fields};
 
 use super::companions::Companions;
 use super::config::unfit;
@@ -37,9 +37,9 @@ impl Init {
     pub fn ensure_apart(pid: Pid) -> Result<(), Error> {
         let namespace = |process: &str, kind| fs::read_link(format!("/proc/{process}/ns/{kind}")).ok();
         let is_shared = |kind| namespace(&pid.to_string(), kind) == namespace("self", kind);
-        let status = fs::read_to_string(format!("/proc/{pid}/status"));
+        let status = fs::read(format!("/proc/{pid}/status")).map(Fields);
         let status = status.map_err(Error::during("examine the container's first process"))?;
-        if !status.lines().any(|line| line.starts_with("NSpid:") && line.ends_with("\t1")) {
+        if status.number("NSpid", 10) != Ok(1) {
             return Err(unfit("have a PID namespace to itself"));
         } else if let Some(kind) = ["mnt", "ipc", "net"].into_iter().find(|&kind| is_shared(kind)) {
             return Err(unfit(format_args!("not share the node's `{kind}` namespace")));
@@ -110,11 +110,8 @@ impl Init {
     pub fn inherited(&self) -> io::Result<Vec<Held>> {
         let mut all = Vec::new();
         for number in processes::descriptors(self.pid) {
-            let info = fs::read_to_string(self.entry(&format!("fdinfo/{number}")))?;
-            let flags = info
-                .lines()
-                .find_map(|line| i32::from_str_radix(line.strip_prefix("flags:")?.trim(), 8).ok());
-            if flags.is_none_or(|flags| flags & libc::O_CLOEXEC == 0) {
+            let flags = Fields(fs::read(self.entry(&format!("fdinfo/{number}")))?).number("flags", 8);
+            if !flags.is_ok_and(|flags| flags & libc::O_CLOEXEC as u64 != 0) {
                 let copy = pidfd_getfd(self.handle(), number)?;
                 all.extend(
                     inherited::describe(&[copy.as_raw_fd()])?.into_iter().map(|it| Held { number, ..it }),
@@ -160,9 +157,6 @@ impl Drop for Init {
     }
 }
 
-/// Fields of a process's `stat`, numbered as in proc(5).
 fn stat<const N: usize>(pid: Pid, numbers: [usize; N]) -> Option<[String; N]> {
-    let text = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let after_name = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?;
-    Some(numbers.map(|number| after_name.split_whitespace().nth(number - 3).unwrap_or_default().into()))
+    Some(stat_fields(&fs::read(format!("/proc/{pid}/stat")).ok()?, numbers)?.map(Into::into))
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind, Read};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -72,9 +72,7 @@ pub fn home_of(uid: u32) -> PathBuf {
 
 /// The first that a program beneath this thread's root would ask.
 pub fn name_server() -> Option<SocketAddr> {
-    let address =
-        |line: &str| line.strip_prefix("nameserver")?.split_whitespace().next()?.parse::<IpAddr>().ok();
-    settings("/etc/resolv.conf").lines().find_map(address).map(|address| (address, STUB.port()).into())
+    varek_egress::first_name_server(settings("/etc/resolv.conf").as_bytes())
 }
 
 /// Whether reading a file to its end would neither wait nor take long.

@@ -23,8 +23,8 @@ use crate::control::{self, Door};
 use crate::egress::Started;
 use crate::limits::Monitor;
 use crate::orders::Steering;
-use crate::run::{Parts, Seat, conclude, describe, go_live, mediation};
 use crate::sockets::Sockets;
+use crate::steps::{Parts, Seat, conclude, describe, go_live, mediation};
 use crate::watch::{Live, Watch};
 use crate::{Error, Request};
 

@@ -10,6 +10,7 @@ mod config;
 mod hook;
 mod init;
 mod inside;
+mod invocation;
 mod life;
 mod mediators;
 mod order;
@@ -17,7 +18,8 @@ mod request;
 mod stage;
 mod terms;
 
-pub use bundle::{Bundle, Invocation};
+pub use self::invocation::Invocation;
+pub use bundle::Bundle;
 pub use hook::hook;
 pub use order::{Additions, Hook, Mount, Order, prepare, profile, stage};
 pub use varek_sandbox::filter::{Argument, Profile, Syscalls};

@@ -89,11 +89,8 @@ impl Claimed {
     /// The issuer is reached through the container's network, as its policy's other hosts are.
     fn identify(&self, request: &mut Request) -> Result<(), Error> {
         let token = self.order.on_behalf_of.clone().map(|token| Proof::Held(Zeroizing::new(token.into())));
-        // With authorities of its own choice, whoever ordered the container could pose as a ceiling's issuer.
-        let trust_bundle = request.egress.trust_bundle.clone().filter(|_| request.sources.ceiling.is_none());
-        let options = varek_egress::Options { trust_bundle, ..request.egress.clone() };
         request.principal =
-            Proofs { token, ..Proofs::default() }.verify(&request.policy.settings, &options)?;
+            Proofs { token, ..Proofs::default() }.verify(&request.policy.settings, &request.egress)?;
         let Some(user) = &request.principal.user else { return Ok(()) };
         request.egress.user_token_sha256 = Some(user.token_sha256.clone());
         let config::Process { args, env, .. } = &self.config.process;

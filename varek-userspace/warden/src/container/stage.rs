@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use varek_daemon::Home;
+pub use varek_policy::{CEILING_NAME as CEILING, SYSTEM_CONFIG_DIR as NODE_CONFIG};
 use varek_policy::{PACK_ENDINGS, Places};
 
 use super::Order;
@@ -15,8 +16,6 @@ use crate::Error;
 
 /// Where the container has the texts of its policy, which its warden reads there. The keystone shuts it.
 pub const POLICIES: &str = "/.varek";
-pub const NODE_CONFIG: &str = "/etc/varek";
-pub const CEILING: &str = "ceiling.policy";
 
 const VERSION: u32 = 1;
 const ORDER: &str = "order.json";
@@ -41,7 +40,8 @@ impl Stage {
             fs::create_dir_all(&places.runtime_dir)?;
             fs::DirBuilder::new().recursive(true).mode(0o700).create(&all)?;
             sweep(&all);
-            let owner = varek_daemon::digest(order.labels.get("namespace").map_or(&[][..], String::as_bytes));
+            let owner =
+                varek_policy::sha256_hex(order.labels.get("namespace").map_or(&[][..], String::as_bytes));
             if waiting_bytes(&all, &owner[..16]) > MAX_WAITING_BYTES {
                 return Err(io::Error::other(
                     "too many containers were prepared and never started; try again later",

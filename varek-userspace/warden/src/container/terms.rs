@@ -117,7 +117,7 @@ pub fn rules(policy: &Effective, places: &Places, order: &Order) -> Result<(Rule
 }
 
 fn uncarried(policy: &Effective) -> Option<&'static str> {
-    let (settings, layers) = (&policy.settings, policy.shadow.as_ref().unwrap_or(&policy.enforced));
+    let (settings, layers) = (&policy.settings, policy.written());
     let Limits { files, output, tmp, .. } = settings.limits;
     let needs = [
         (!settings.credentials.is_empty(), "`credential` lines, whose stores are the node's"),

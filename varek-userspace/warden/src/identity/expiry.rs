@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use nix::unistd::geteuid;
 use serde_json::json;
+use varek_evidence::now_seconds as now;
 use varek_evidence::{EXPIRED, OnExpiry, now_ns};
-use varek_identity::now;
 
 use crate::alarm::wake_from;
 use crate::control::Order;

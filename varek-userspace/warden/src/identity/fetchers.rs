@@ -1,10 +1,9 @@
 //! Whose authorities vouch for an identity provider.
 
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use varek_egress::{Fetcher, Options, SECRETS_CONF};
-use varek_policy::Settings;
+use varek_egress::{Fetcher, Options};
+use varek_policy::{Settings, host_ceiling};
 
 /// One for the policy's issuers and one for the ceilings', where there are any.
 pub struct Fetchers([Option<Fetcher>; 2]);
@@ -21,7 +20,7 @@ impl Fetchers {
             let mut options = options.clone();
             if is_ceiling {
                 options.trust_bundle = None;
-                options.secrets_conf.take_if(|_| host_has_ceiling());
+                options.secrets_conf.take_if(|_| !matches!(host_ceiling(), Ok(None)));
             }
             Fetcher::new(&options).map(|fetcher| Some(fetcher.through(settings.proxy.as_ref())))
         };
@@ -35,9 +34,4 @@ impl Fetchers {
     pub fn trusted_files(&self) -> Vec<PathBuf> {
         self.0.iter().flatten().flat_map(|fetcher| fetcher.trusted_files().to_vec()).collect()
     }
-}
-
-fn host_has_ceiling() -> bool {
-    let file = Path::new(SECRETS_CONF).with_file_name("ceiling.policy");
-    !file.symlink_metadata().is_err_and(|cause| cause.kind() == ErrorKind::NotFound)
 }

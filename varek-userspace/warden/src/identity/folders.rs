@@ -22,7 +22,7 @@ pub fn swappable(policy: &Effective, workspace: &Path, files: &[PathBuf]) -> Vec
     };
     // Of the host's `/tmp`, a run has only the insides of the folders that it is shown.
     let is_reached = |folder: &&Path| {
-        let is_private = ["/tmp", "/dev/shm"].iter().any(|private| folder.starts_with(private));
+        let is_private = varek_policy::PRIVATE_FOLDERS.iter().any(|private| folder.starts_with(private));
         !is_private || policy.host_tmp.iter().any(|shown| folder.starts_with(shown) && folder != shown)
     };
     let workspace = resolve(workspace);

@@ -1,22 +1,39 @@
-//! Whose a process is.
+//! Which process a number names, and whose it is.
 
-use std::collections::HashMap;
+use std::{fs, io};
 
-/// The numeric lines of `/proc/PID/status`.
-pub struct Credentials(HashMap<String, Vec<u32>>);
+use varek_sys::process::{Fields, stat_fields};
+
+use crate::error::{Doing, Error};
+
+pub(crate) struct Process {
+    pub parent: i32,
+    /// In clock ticks since boot; with the pid, it names one process for good.
+    pub start: u64,
+    is_zombie: bool,
+}
+
+impl Process {
+    pub fn start_of(warden: i32) -> Result<u64, Error> {
+        Ok(Self::of(warden).ok_or(io::ErrorKind::NotFound).doing("examine the run's warden")?.start)
+    }
+
+    pub fn lives(pid: i32, start: u64) -> bool {
+        Self::of(pid).is_some_and(|process| process.start == start && !process.is_zombie)
+    }
+
+    pub fn of(pid: i32) -> Option<Self> {
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let [state, parent, start] = stat_fields(&stat, [3, 4, 22])?;
+        Some(Self { parent: parent.parse().ok()?, start: start.parse().ok()?, is_zombie: state == "Z" })
+    }
+}
+
+pub struct Credentials(Fields);
 
 impl Credentials {
     pub fn of(pid: i32) -> Option<Self> {
-        // The kernel escapes line breaks in the process's name, which is the only free text there.
-        let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-        let line = |line: &str| {
-            let (name, values) = line.split_once(':')?;
-            Some((
-                name.to_owned(),
-                values.split_whitespace().map(|it| it.parse().ok()).collect::<Option<_>>()?,
-            ))
-        };
-        Some(Self(String::from_utf8_lossy(&status).lines().filter_map(line).collect()))
+        fs::read(format!("/proc/{pid}/status")).ok().map(Fields).map(Self)
     }
 
     pub fn effective_user(&self) -> u32 {
@@ -33,8 +50,9 @@ impl Credentials {
             && self.values("Threads") == [1]
     }
 
-    fn values(&self, name: &str) -> &[u32] {
-        self.0.get(name).map_or(&[], Vec::as_slice)
+    /// Nothing unless all are numbers.
+    fn values(&self, name: &str) -> Vec<u32> {
+        self.0.words(name).map(str::parse).collect::<Result<_, _>>().unwrap_or_default()
     }
 }
 

@@ -1,0 +1,50 @@
+//! What the runtime's wrapper does with a container that is about to be made.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use varek_policy::Places;
+use varek_warden::container::{Bundle, Invocation, Order};
+
+use crate::annotations::{PREFIX, asks_for_varek};
+use crate::{Error, Subject, desk};
+
+/// Under containerd and CRI-O: says whether a container is a pod's sandbox, and is there only in a pod.
+const KIND_ANNOTATIONS: [&str; 2] = ["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"];
+
+/// Prepares its bundle, if it is to be confined. `program` is VAREK's own.
+pub fn prepare_for(invocation: &Invocation, program: &Path) -> Result<(), Error> {
+    let Some(folder) = &invocation.bundle else { return Ok(()) };
+    let bundle = Bundle::open(folder).map_err(refused)?;
+    let order = if bundle.is_prepared() { None } else { order_for(&bundle.annotations())? };
+    if order.is_none() && !bundle.is_prepared() {
+        return Ok(());
+    } else if invocation.is_roundabout {
+        return Err(refused("a confined container cannot be restored, or given `--config`"));
+    }
+    let places = Places::discover().map_err(refused)?;
+    match order {
+        Some(order) => bundle.prepare(&places, program, &order).map_err(refused),
+        None => bundle.give_profile(&places).map_err(refused),
+    }
+}
+
+/// `None` for a container that is not to be confined.
+fn order_for(annotations: &BTreeMap<String, String>) -> Result<Option<Order>, Error> {
+    match KIND_ANNOTATIONS.iter().find_map(|key| annotations.get(*key)).map(String::as_str) {
+        Some(kind) if kind == "sandbox" || !asks_for_varek(annotations) => Ok(None),
+        Some(_) => {
+            let subject = Subject::of(annotations)
+                .ok_or_else(|| refused("the runtime does not say whose pod this is"))?;
+            desk::order(&Places::discover().map_err(refused)?.runtime_dir, subject).map(Some)
+        }
+        None => {
+            let name = annotations.get(&format!("{PREFIX}policy"));
+            Ok(name.map(|name| Order { policy_name: name.clone(), ..Order::default() }))
+        }
+    }
+}
+
+fn refused(why: impl ToString) -> Error {
+    Error::Refused(why.to_string())
+}
