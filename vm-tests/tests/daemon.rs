@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 
 use nix::sys::signal::Signal;
-use varek_tests::{Backend, Site, on_each_backend, wait_until};
+use varek_tests::{Backend, Daemon, Site, on_each_backend, wait_until};
 use varek_vm_tests::{cgroup_of, entries, needs_vm, pins_of, stop_daemon};
 
 const RULES: &str = "deny path $WORK/closed/";
@@ -110,8 +110,13 @@ fn killing_the_warden_or_the_daemon_never_frees_an_agent() {
     wait_until("the new daemon has cleared the dead run away", || !cgroup.exists());
     survivor.expect(TWINS);
 
+    // One that is started on purpose takes the place of one that a run started.
+    let service = Daemon::start(&site);
+    assert_eq!(site.read("$STATE/run/daemon.pid").trim(), service.pid().to_string());
+    survivor.expect(TWINS);
+
     // Asked to stop, a daemon leaves the hooks for as long as a run needs them.
-    stop_daemon(&site, Signal::SIGTERM);
+    drop(service);
     survivor.expect(TWINS);
     survivor.finish();
     assert!(!site.has("closed/leak"));

@@ -95,7 +95,7 @@ fn stated_limits_hold_and_are_explained() {
         run().shell("sleep 1 & sleep 1 & wait").exited(0);
         let crowded = run().shell("for n in 1 2 3 4 5; do sleep 60 & done").exited(2).said("`limit pids`");
         assert_eq!(limit_hit(&crowded), "pids");
-        let slowed = site.run("limit cpu 0.2").output(&["$PROBE", "repeat", "1", "2000", "ping"]).exited(0);
+        let slowed = site.run("limit cpu 0.1").shell("timeout 1 sh -c 'while :; do :; done'").exited(124);
         assert_eq!(limit_hit(&slowed.said("`limit cpu`")), "cpu");
     });
 }

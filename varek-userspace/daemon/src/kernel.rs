@@ -75,6 +75,7 @@ impl Kernel {
     /// Makes a run's cgroup, confined by a table that the caller has acquired and now gives up. Returns its berth too.
     pub fn admit(&self, warden: i32, table: u32, mode: u64) -> Result<(Cgroup, Ticket, Berth), Error> {
         let admit = || {
+            self.programs.bar_older_daemons()?;
             let berth = self.berths.take()?;
             let cgroup = self
                 .create_cgroup(warden)

@@ -15,6 +15,7 @@ mod kernel;
 mod listeners;
 mod metrics;
 mod nested;
+mod pid_file;
 mod process;
 mod programs;
 mod protocol;

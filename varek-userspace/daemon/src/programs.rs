@@ -42,8 +42,9 @@ const SHARED_MAPS: [&str; 11] = [
 ];
 /// Names the layout of those maps. A daemon with another must not take them over.
 const LAYOUT: &str = "layout-1";
-/// Takes its place with the first container, which an older daemon's hooks would not confine.
-const LAYOUT_WITH_CONTAINERS: &str = "layout-2";
+/// Takes its place with the first run or container, whose named addresses or cgroup an older daemon's hooks would
+/// not know.
+const PRESENT_LAYOUT: &str = "layout-2";
 /// Hooks that older kernels lack, because others of ours see the same calls there.
 const NEWER_HOOKS: [&str; 4] = ["file_truncate", "inode_get_acl", "inode_set_acl", "inode_remove_acl"];
 const MOVE_WATCHER: &str = "d_move";
@@ -105,8 +106,7 @@ impl Programs {
     }
 
     pub fn bar_older_daemons(&self) -> Result<(), Error> {
-        private_folder(&self.pins.join(LAYOUT_WITH_CONTAINERS))
-            .doing("mark the maps as holding containers")?;
+        private_folder(&self.pins.join(PRESENT_LAYOUT)).doing("mark the maps' layout")?;
         let _ = fs::remove_dir(self.pins.join(LAYOUT));
         Ok(())
     }
@@ -128,7 +128,7 @@ impl Programs {
                 .doing(format_args!("mount {BPF_FS}"))?;
         }
         let pins = home.pins();
-        let layout = if pins.join(LAYOUT_WITH_CONTAINERS).exists() { LAYOUT_WITH_CONTAINERS } else { LAYOUT };
+        let layout = if pins.join(PRESENT_LAYOUT).exists() { PRESENT_LAYOUT } else { LAYOUT };
         if pins.join("maps").exists() && !pins.join(layout).exists() {
             return Err(Error::NoBpf(format!(
                 "{} is another version's; end its runs, then remove it",

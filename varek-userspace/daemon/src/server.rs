@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
+use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
@@ -82,15 +82,7 @@ impl Server {
             .mode(0o755)
             .create(home.runtime_dir())
             .doing(format_args!("create {folder}"))?;
-        let pid_file = File::options().create(true).append(true).open(home.pid_file());
-        let mut pid_file = pid_file.doing(format_args!("write in {folder}"))?;
-        // Any user who could open the file could lock it, and keep the daemon from starting.
-        pid_file.set_permissions(Permissions::from_mode(0o600)).doing("protect the pid file")?;
-        pid_file.try_lock().map_err(|_| Error::AlreadyRunning(folder.to_string()))?;
-        pid_file
-            .set_len(0)
-            .and_then(|()| writeln!(pid_file, "{}", std::process::id()))
-            .doing("write the pid file")?;
+        let pid_file = crate::pid_file::claim(home, options.on_demand)?;
 
         let stop = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
         stop.thread_block().doing("block signals")?;

@@ -228,6 +228,7 @@ impl<'a> Request<'a> {
         let inherited = |word| self.run.view.was_inherited(&object.status, word);
         match object.name {
             Name::Path(_) => None,
+            _ if !wanted.word().is_none_or(flags::decidable) => None,
             _ if !action.is_lookup() && !self.may_reopen(object) => None,
             _ if wanted != Use::Metadata && inherited(wanted.word()) => Some(Reason::InheritedDescriptor),
             // The other end of an inherited pipe is not the agent's to open, nor a read-only memfd its to change.

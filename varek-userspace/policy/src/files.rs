@@ -1,9 +1,11 @@
 //! Reading and replacing the files that people and VAREK write.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
 
 use crate::error::shown;
 use crate::syntax::too_large;
@@ -20,6 +22,25 @@ pub fn read_text(path: &Path) -> Result<Vec<u8>, Error> {
         return Err(too_large(&shown(path)));
     }
     Ok(text)
+}
+
+/// Files' contents by their absolute names, for a policy that is assembled where the files cannot be trusted.
+#[derive(Clone, Debug, Default)]
+pub struct Texts(pub Arc<BTreeMap<PathBuf, Vec<u8>>>);
+
+impl Texts {
+    pub(crate) fn get(&self, path: &Path) -> Result<Vec<u8>, Error> {
+        let mut name = PathBuf::new();
+        for part in path.components() {
+            if part != Component::ParentDir || !name.pop() {
+                name.push(part);
+            }
+        }
+        self.0
+            .get(&name)
+            .cloned()
+            .ok_or_else(|| Error::file("read", path, io::Error::from_raw_os_error(nix::libc::ENOENT)))
+    }
 }
 
 /// The text without the byte-order mark with which editors on Windows start a file.

@@ -18,7 +18,7 @@ pub use assemble::{Effective, Request, assemble, outer_bounds, policy_file};
 pub use config::Config;
 pub use error::{Error, Fault, choose_from, printable, shown as printable_path};
 pub use expectation::{Access, Expectation, Probe};
-pub use files::{Outlasts, read_text, replace_file, sha256_hex, without_mark};
+pub use files::{Outlasts, Texts, read_text, replace_file, sha256_hex, without_mark};
 pub use links::{resolve, way_to};
 pub use lint::{Severity, Warning, lint};
 pub use load::PACK_ENDINGS;

@@ -27,10 +27,12 @@ pub struct Flow {
 }
 
 impl Flow {
-    /// Refuses a flow policy that cannot gate a run.
+    /// Refuses a flow policy that cannot gate a run, and a breaker whose state is damaged.
     pub fn new(policy: FlowPolicy, breaker: Breaker, session: String) -> Result<Self, Error> {
         policy.check_trust()?;
-        Ok(Self { budgets: policy.progress_safety()?, policy, breaker, session })
+        let budgets = policy.progress_safety()?;
+        breaker.check()?;
+        Ok(Self { budgets, policy, breaker, session })
     }
 }
 
@@ -57,7 +59,6 @@ impl Gate {
         }
         let Some(Submission { plan, hold, flow }) = submission else { return Ok(None) };
         let review = Review::new(plan, policy, flow.as_ref().map(|flow| &flow.policy));
-        flow.iter().try_for_each(|flow| flow.breaker.check())?;
         if hold && review.verdict() == Verdict::Satisfied {
             varek_plan::hold(policy, sources, &review)?;
         }

@@ -54,6 +54,8 @@ pub struct Request {
     pub variables: Vec<OsString>,
     /// Those that `--env` names. A key among them is meant to reach the agent as it is.
     pub given_variables: Vec<OsString>,
+    /// If given, every policy, ceiling, pack and include comes from here, and no file is read.
+    pub texts: Option<crate::Texts>,
 }
 
 #[derive(Clone, Debug)]
@@ -228,6 +230,7 @@ impl Site {
             cache,
             path: request.path.clone(),
             packs_dir: request.places.packs_dir.clone(),
+            texts: request.texts.clone(),
         })
     }
 }

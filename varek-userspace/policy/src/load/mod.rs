@@ -35,6 +35,7 @@ pub(crate) struct Site {
     pub cache: PathBuf,
     pub path: OsString,
     pub packs_dir: PathBuf,
+    pub texts: Option<crate::Texts>,
 }
 
 impl crate::Origin {
@@ -127,7 +128,8 @@ impl<'a> Loader<'a> {
         let (name, file, text) = match source {
             Source::BuiltIn(name) => (format!("{BUILT_IN}{name}"), None, self.built_in(name)?.into_bytes()),
             Source::File(path) => {
-                let text = read_text(path)?;
+                let text =
+                    self.site.texts.as_ref().map_or_else(|| read_text(path), |texts| texts.get(path))?;
                 self.files.push(absolute(path)?);
                 let name = shown(path);
                 let name = if name.starts_with(BUILT_IN) { format!("./{name}") } else { name };

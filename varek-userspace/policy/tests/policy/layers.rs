@@ -140,3 +140,20 @@ fn the_configuration_is_read_as_people_save_it() {
         assert!(read(text).unwrap_err().contains(words), "{text}");
     }
 }
+
+#[test]
+fn with_texts_at_hand_no_file_is_read() {
+    let host = crate::Host::new();
+    let on_disk = host.with_policy("allow path /on-disk/");
+    let file = on_disk.policy.clone().unwrap();
+    let texts =
+        [(file, "include /staged/a/../more.policy"), ("/staged/more.policy".into(), "allow path /staged/")];
+    let with = |count| {
+        let held = texts.iter().take(count).map(|(name, text)| (name.clone(), text.as_bytes().to_vec()));
+        let texts = Some(varek_policy::Texts(std::sync::Arc::new(held.collect())));
+        varek_policy::assemble(&varek_policy::Request { texts, ..on_disk.clone() })
+    };
+    let rules = Vec::from_iter(with(2).unwrap().enforced.rules().map(|rule| rule.origin.text.clone()));
+    assert!(rules.contains(&"allow path /staged/".into()) && !rules.contains(&"allow path /on-disk/".into()));
+    assert!(with(1).is_err() && with(0).is_err());
+}

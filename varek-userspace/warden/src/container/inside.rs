@@ -7,7 +7,8 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use nix::libc::{O_NOCTTY, O_NOFOLLOW, O_NONBLOCK, O_PATH};
+use nix::fcntl::{AT_FDCWD, OFlag, OpenHow, ResolveFlag, openat2};
+use nix::libc::{O_NOCTTY, O_NONBLOCK};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrIn, bind, socket};
@@ -137,7 +138,10 @@ pub fn show(files: &[Generated], folder: &Path, root: BorrowedFd, process: Borro
 }
 
 fn cover(file: &Generated, written: &fs::Metadata) -> io::Result<()> {
-    let hold = |path: &Path| File::options().read(true).custom_flags(O_PATH | O_NOFOLLOW).open(path);
+    // Through a link of `/proc`, the way could lead out of the container.
+    let how = OpenHow::new().flags(OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC);
+    let how = how.resolve(ResolveFlag::RESOLVE_NO_MAGICLINKS);
+    let hold = |path: &Path| openat2(AT_FDCWD, path, how).map(File::from).map_err(io::Error::from);
     let source = hold(&Path::new(GENERATED_FOLDER).join(file.name))?;
     if source.metadata().map(|shown| (shown.dev(), shown.ino()))? != (written.dev(), written.ino()) {
         return Err(io::Error::other(format!("something else is at {GENERATED_FOLDER}")));

@@ -26,7 +26,7 @@ impl Claimed {
         (sources.uid, sources.path) = (user.uid, self.variable("PATH").unwrap_or_default());
         let groups = user.additional_gids.clone().unwrap_or_default();
         let identity = Identity { uid: user.uid, gid: user.gid, groups };
-        let staged = stage.texts().map_err(Error::during("list the staged policies"))?;
+        let staged = stage.names().map_err(Error::during("list the staged policies"))?;
         let (root, init) = (root.as_fd(), self.init.handle());
         inside::beneath(root, Some(init), inside::fix_mounts)?;
         let (mut policy, mut gate, own_server) = inside::as_user(root, init, &identity, || {
@@ -38,7 +38,7 @@ impl Claimed {
             staged.ensure_in_sight()?;
             let mut policy = terms::read(&sources, order)?;
             let gate = Gate::decide(submission, &sources, &mut policy)?;
-            staged.ensure_in_sight().map(|()| (policy, gate, inside::name_server()))
+            Ok((policy, gate, inside::name_server()))
         })?;
         terms::settle_network(&mut policy);
         // A server of the container's choice could give a ceiling's names any address. In the container's network,

@@ -1,5 +1,6 @@
 //! The folder that carries an order to its container's warden, and holds what the container is shown.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
@@ -8,13 +9,13 @@ use std::time::Duration;
 
 use varek_daemon::Home;
 pub use varek_policy::{CEILING_NAME as CEILING, SYSTEM_CONFIG_DIR as NODE_CONFIG};
-use varek_policy::{PACK_ENDINGS, Places};
+use varek_policy::{PACK_ENDINGS, Places, Texts};
 
 use super::Order;
 use super::config::unfit;
 use crate::Error;
 
-/// Where the container has the texts of its policy, which its warden reads there. The keystone shuts it.
+/// Where the container has the texts of its policy. Its warden reads them from the stage, and the keystone shuts them.
 pub const POLICIES: &str = "/.varek";
 
 const VERSION: u32 = 1;
@@ -101,7 +102,19 @@ impl Stage {
         self.folder.join("generated")
     }
 
+    /// What is staged, by the names that it has in the container.
     pub fn texts(&self) -> io::Result<Texts> {
+        let mut texts = BTreeMap::new();
+        for (name, _) in self.names()?.0 {
+            let staged = self.bare_root().join(name.strip_prefix("/").unwrap_or(&name));
+            if staged.is_file() {
+                texts.insert(name, fs::read(staged)?);
+            }
+        }
+        Ok(Texts(texts.into()))
+    }
+
+    pub fn names(&self) -> io::Result<Names> {
         let (mut found, mut waiting) = (Vec::new(), vec![PathBuf::from(&POLICIES[1..])]);
         while let Some(name) = waiting.pop() {
             let staged = self.bare_root().join(&name);
@@ -112,7 +125,7 @@ impl Stage {
             }
             found.push((Path::new("/").join(name), inode_of(&staged)?));
         }
-        Ok(Texts(found))
+        Ok(Names(found))
     }
 
     /// Gives a text a file, for what reads only those.
@@ -161,10 +174,10 @@ impl Drop for Stage {
 }
 
 /// Each staged file and folder, by its name in the container.
-pub struct Texts(Vec<(PathBuf, (u64, u64))>);
+pub struct Names(Vec<(PathBuf, (u64, u64))>);
 
-impl Texts {
-    /// Call this beneath the container's root. A link or a mount of its own could put other texts in their place.
+impl Names {
+    /// Call this beneath the container's root. The keystone shuts these names, so no link or mount may stand for them.
     pub fn ensure_in_sight(&self) -> Result<(), Error> {
         match self.0.iter().find(|(name, staged)| inode_of(name).ok() != Some(*staged)) {
             Some((name, _)) => Err(unfit(format_args!("have nothing of its own at {}", name.display()))),

@@ -54,6 +54,8 @@ pub fn sources(stage: &Stage, places: &Places, order: &Order) -> Result<varek_po
         uid: u32::MAX,
         places: Places { packs_dir: staged.join("packs"), policy: None, ..places.clone() },
         protect: vec![staged.into()],
+        // The container could exchange a folder for one of its own just while a file was being read.
+        texts: Some(stage.texts().map_err(Error::during("read the staged policies"))?),
         ..Default::default()
     })
 }
@@ -123,6 +125,7 @@ fn uncarried(policy: &Effective) -> Option<&'static str> {
         (!settings.credentials.is_empty(), "`credential` lines, whose stores are the node's"),
         (!settings.subagents.is_empty(), "sub-agents and MCP servers"),
         (layers.rules().any(|rule| rule.options.ask), "`ask` rules"),
+        (settings.trust.iter().any(|layer| !layer.is_ceiling && !layer.domains.is_empty()), "`trust spiffe`"),
         (files.is_some(), "`limit files`"),
         (output.is_some(), "`limit output`"),
         (tmp.is_some(), "`limit tmp`"),
