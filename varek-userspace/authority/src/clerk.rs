@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use varek_evidence::PublicKey;
 use varek_evidence::approval::{Approval, Check, Facts, Principals};
 
-use crate::store::Misses;
+use crate::store::{Misses, Seen};
 use crate::{Query, Store};
 
 /// A use of a grant, or why there is none. The outer error says why the store is unusable.
@@ -27,6 +27,7 @@ impl Clerk {
     pub fn start(store: Store, key: Option<PublicKey>, principals: Principals) -> io::Result<Self> {
         let (sender, errands) = mpsc::channel::<Errand>();
         let serve = move || {
+            let mut seen = Seen::new();
             for Errand { query, policy, version, back } in errands {
                 let facts = Facts {
                     key: key.as_ref(),
@@ -40,7 +41,7 @@ impl Clerk {
                     is_revoked: true,
                     spent: u64::MAX,
                 };
-                let _ = back.send(store.spend(facts).map_err(|error| error.to_string()));
+                let _ = back.send(store.spend(facts, &mut seen).map_err(|error| error.to_string()));
             }
         };
         std::thread::Builder::new().name("varek-grants".into()).spawn(serve).map(|_| Self(sender))

@@ -113,7 +113,7 @@ impl Office {
         };
         drop(state);
         let Setup { patience, witness, .. } = &self.setup;
-        let mut misses = match clerk.spend(query, &digest, version) {
+        let misses = match clerk.spend(query, &digest, version) {
             Ok(Ok(approval)) => return Settled::Approved(approval),
             Ok(Err(misses)) => misses,
             Err(why) => {
@@ -122,7 +122,6 @@ impl Office {
             }
         };
         if !misses.is_empty() {
-            misses.sort_by_key(|(_, failed)| failed.len());
             let nearest =
                 misses.iter().take(MISSES_NAMED).map(|(id, failed)| json!({ "id": id, "failed": failed }));
             witness.event(

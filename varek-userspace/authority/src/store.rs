@@ -3,6 +3,7 @@
 //! `ID.grant` is the signed grant, `ID.spent` gains a byte for each use, and `ID.revoked` withdraws it. `epoch` holds
 //! the store's version and its epoch. All of it is read and changed under a lock on the folder.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
@@ -74,8 +75,10 @@ impl Listed {
     }
 }
 
-/// Why no grant was spent: each grant's id, with the checks that it failed.
+/// Why no grant was spent: each grant's id, with the checks that it failed. The nearest come first.
 pub(crate) type Misses = Vec<(String, Vec<Check>)>;
+
+pub(crate) type Seen = HashMap<String, Grant>;
 
 /// The store while this process has it to itself.
 struct Locked<'a> {
@@ -138,17 +141,28 @@ impl Store {
     }
 
     /// Finds a grant that passes every check, and has its use on disk before it returns. The store supplies the
-    /// facts that are its own, and the time.
-    pub(crate) fn spend(&self, facts: Facts) -> Result<Result<Approval, Misses>, StoreError> {
+    /// facts that are its own, and the time. `seen` spares reading again the grants that are for other objects.
+    pub(crate) fn spend(
+        &self,
+        facts: Facts,
+        seen: &mut Seen,
+    ) -> Result<Result<Approval, Misses>, StoreError> {
         let Some(store) = self.lock()? else { return Ok(Err(Misses::new())) };
-        let (epoch, mut misses, mut all) = (store.epoch()?, Misses::new(), store.read_all()?);
-        all.sort_by_key(|listed| listed.grant.terms.expires);
-        for Listed { grant, spent, revoked } in all {
-            let facts = Facts { now_ns: now_ns(), epoch, is_revoked: revoked, spent, ..facts };
-            // A grant for something else altogether is not worth verifying, or mentioning.
-            if !grant.passes(Check::Effect, &facts) && !grant.passes(Check::Resource, &facts) {
-                continue;
+        let (epoch, mut fitting) = (store.epoch()?, Vec::new());
+        let (mut misses, mut elsewhere) = (Misses::new(), Misses::new());
+        let mut earlier = std::mem::take(seen);
+        for id in store.ids()? {
+            let grant = earlier.remove(&id).map_or_else(|| store.read(&id).map(|it| it.grant), Ok)?;
+            if grant.passes(Check::Resource, &facts) {
+                fitting.push(store.read(&id)?);
+            } else if grant.passes(Check::Effect, &facts) {
+                elsewhere.push((id.clone(), vec![Check::Resource]));
             }
+            seen.insert(id, grant);
+        }
+        fitting.sort_by_key(|listed| listed.grant.terms.expires);
+        for Listed { grant, spent, revoked } in fitting {
+            let facts = Facts { now_ns: now_ns(), epoch, is_revoked: revoked, spent, ..facts };
             let failed = grant.failed_checks(&facts);
             if !failed.is_empty() {
                 misses.push((grant.terms.id, failed));
@@ -161,6 +175,8 @@ impl Store {
             let by = By::Grant { grant: grant.into(), checks: Check::ALL.into(), epoch, version };
             return Ok(Ok(Approval { by, turn: spent + 1, at_ns: facts.now_ns }));
         }
+        misses.sort_by_key(|(_, failed)| failed.len());
+        misses.append(&mut elsewhere);
         Ok(Err(misses))
     }
 
@@ -210,16 +226,17 @@ impl Locked<'_> {
         Ok(entries.map_err(at(self.path))?.into_iter().filter_map(id).collect())
     }
 
+    fn read(&self, id: &str) -> Result<Listed, StoreError> {
+        let [path, ledger, revocation] = self.files_of(id);
+        let grant = serde_json::from_slice::<Grant>(&read(&path).map_err(at(&path))?).ok();
+        // A copy under another name would come with uses of its own.
+        let grant = grant.filter(|grant| grant.terms.id == id).ok_or(StoreError::Damaged(path))?;
+        let spent = ledger.metadata().map_err(at(&ledger))?.len();
+        Ok(Listed { grant, spent, revoked: revocation.try_exists().map_err(at(&revocation))? })
+    }
+
     fn read_all(&self) -> Result<Vec<Listed>, StoreError> {
-        let read_one = |id: &String| {
-            let [path, ledger, revocation] = self.files_of(id);
-            let grant = serde_json::from_slice::<Grant>(&read(&path).map_err(at(&path))?).ok();
-            // A copy under another name would come with uses of its own.
-            let grant = grant.filter(|grant| grant.terms.id == *id).ok_or(StoreError::Damaged(path))?;
-            let spent = ledger.metadata().map_err(at(&ledger))?.len();
-            Ok(Listed { grant, spent, revoked: revocation.try_exists().map_err(at(&revocation))? })
-        };
-        self.ids()?.iter().map(read_one).collect()
+        self.ids()?.iter().map(|id| self.read(id)).collect()
     }
 
     /// Removes the grants that can never hold again, and returns how many are left.
