@@ -116,3 +116,25 @@ fn a_subject_cannot_drive_the_terminal_nor_a_login_pass_for_it() {
     }
     site.varek(&["refusals", run.log(), "--user", "claimed"]).said("no refusals");
 }
+
+#[test]
+fn a_grant_holds_for_the_verified_user_or_workload_and_no_other() {
+    let Some(site) = &host_site() else { return };
+    let provider = Provider::start(site);
+    site.write(SVID, Authority::trusted(site).issue(&|_| ()).concat());
+    let rules = format!("{}{TRUST}ask path $WORK/out write", provider.line());
+    let run = provider.run_under(&rules, &provider.token(json!({})));
+    let run = run.options(&["--agent-svid", SVID, "--ask-timeout", "0"]);
+    let (policy, mut agent) = (run.policy.as_ref().unwrap().to_str().unwrap(), run.agent());
+    for (principal, outcome) in [
+        (format!("user:{}#user-8", provider.url), "EACCES"),
+        ("user:https://elsewhere.example#user-7".into(), "EACCES"),
+        (format!("{ID}2"), "EACCES"),
+        (format!("user:{}#user-7", provider.url), "success"),
+        (ID.into(), "success"),
+    ] {
+        site.varek(&["grant", "--policy", policy, "--principal", &principal, "write", "out"]).exited(0);
+        agent.expect(&format!("write out x -> {outcome}"));
+    }
+    site.varek(&["audit", agent.finish().log()]).exited(0);
+}
