@@ -17,6 +17,8 @@ pub struct Rules {
     pub exact_names: BTreeSet<String>,
     /// Those of them that no rule allows.
     pub denied_names: BTreeSet<String>,
+    /// Those that some rule denies, though another may allow them.
+    pub names_in_denies: BTreeSet<String>,
     /// A port from each range that the rules tell apart.
     pub ports: BTreeSet<u16>,
 }
@@ -64,11 +66,13 @@ impl Rules {
     pub fn new(subjects: Vec<Subject>, proxy: Option<&Proxy>) -> Self {
         let exact_names: BTreeSet<_> =
             subjects.iter().flat_map(|subject| subject.layers.exact_names()).map(String::from).collect();
-        let mut denied_names = exact_names.clone();
-        for rule in subjects.iter().flat_map(|subject| subject.layers.rules()).filter(|rule| rule.may_allow())
-        {
-            if let Some(HostName::Exact(name)) = &rule.options.host {
+        let (mut denied_names, mut names_in_denies) = (exact_names.clone(), BTreeSet::new());
+        for rule in subjects.iter().flat_map(|subject| subject.layers.rules()) {
+            let Some(HostName::Exact(name)) = &rule.options.host else { continue };
+            if rule.may_allow() {
                 denied_names.remove(name);
+            } else {
+                names_in_denies.insert(name.clone());
             }
         }
         let judges = |subject: Subject| (Judge::new(subject.layers), subject.enforced.map(Judge::new));
@@ -76,7 +80,7 @@ impl Rules {
         let proxied = proxy.map_or(&[][..], |proxy| &proxy.ports);
         let ranges = subjects.iter().flat_map(|(judge, _)| judge.checker.port_ranges(proxied)).flatten();
         let ports = ranges.map(|ports| 1.max(*ports.start())).collect();
-        Self { subjects, exact_names, denied_names, ports }
+        Self { subjects, exact_names, denied_names, names_in_denies, ports }
     }
 
     pub fn subjects(&self) -> std::ops::Range<usize> {

@@ -3,6 +3,7 @@
 mod askers;
 mod budget;
 mod entry;
+mod first_round;
 pub(crate) mod lookup;
 pub mod stub;
 
@@ -12,7 +13,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::task::JoinSet;
 use varek_evidence::Reason;
 use varek_policy::Rule;
@@ -30,6 +31,7 @@ const FIRST_SYNTHETIC: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// Names in one run, whatever the budgets; fewer than there are synthetic addresses.
 const MAX_NAMES: usize = 130_000;
 const LOOKUPS_AHEAD_AT_ONCE: usize = 64;
+const SILENCE: Duration = Duration::from_secs(20);
 const SWEEP: Duration = Duration::from_secs(10);
 
 pub struct Names {
@@ -161,12 +163,17 @@ fn synthetic(shared: &Shared, name: &str) -> Result<(Ipv4Addr, u64), Refusal> {
 /// Keeps the present rules' exact names fresh, and lets old addresses go. It runs until it is aborted.
 pub async fn maintain(shared: Arc<Shared>) {
     let (mut keepers, turns) = (JoinSet::new(), Arc::new(Semaphore::new(LOOKUPS_AHEAD_AT_ONCE)));
-    let (untried, all_tried) = watch::channel(());
-    for name in shared.rules().exact_names.clone() {
-        keepers.spawn(keep_fresh(shared.clone(), name, turns.clone(), all_tried.clone()));
+    let (rules, (tried, outcomes)) = (shared.rules(), mpsc::unbounded_channel());
+    // Denied names first: until one is known, its addresses are left to other rules.
+    for name in rules.names_in_denies.iter().chain(rules.exact_names.difference(&rules.names_in_denies)) {
+        keepers.spawn(keep_fresh(shared.clone(), name.clone(), turns.clone(), tried.clone()));
     }
-    drop(all_tried);
-    untried.closed().await;
+    let denied = rules.names_in_denies.clone();
+    drop((rules, tried));
+    first_round::finish(denied, outcomes, SILENCE, |name, why| {
+        shared.reporter.note(Event::DeniedNameUnknown { name, why });
+    })
+    .await;
     let _ = shared.reporter.send(&Report::Settled);
     loop {
         tokio::time::sleep(SWEEP).await;
@@ -179,17 +186,22 @@ pub async fn maintain(shared: Arc<Shared>) {
     }
 }
 
-async fn keep_fresh(shared: Arc<Shared>, name: String, turns: Arc<Semaphore>, untried: watch::Receiver<()>) {
-    let mut untried = Some(untried);
+async fn keep_fresh(
+    shared: Arc<Shared>,
+    name: String,
+    turns: Arc<Semaphore>,
+    tried: mpsc::UnboundedSender<first_round::Outcome>,
+) {
+    let mut tried = Some(tried);
     loop {
         let turn = turns.acquire().await;
         let resolved = resolve(&shared, &name, &[], |_| Ok(())).await.ok();
-        let failure =
-            resolved.filter(|it| it.addresses.is_empty() && untried.is_some()).and_then(|it| it.failure);
-        if let Some(why) = failure.filter(|_| shared.rules().denied_names.contains(&name)) {
-            shared.reporter.note(Event::DeniedNameUnknown { name: name.clone(), why });
+        drop(turn);
+        if let Some(tried) = tried.take() {
+            let failure = resolved.filter(|it| it.addresses.is_empty()).and_then(|it| it.failure);
+            // After a silence nobody listens.
+            let _ = tried.send((name.clone(), failure));
         }
-        drop((turn, untried.take()));
         let Ok(entry) = shared.names.entry(&name) else { return };
         let expires = entry.lock().await.expires;
         // A name that fails is tried again at leisure here, and at once when the agent asks for it.

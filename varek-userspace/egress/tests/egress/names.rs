@@ -4,6 +4,7 @@ use std::net::UdpSocket;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use hickory_proto::op::Message;
 use hickory_proto::rr::RecordType::{A, AAAA, TXT};
 use varek_egress::{Caller, DnsQuestion, Event};
 
@@ -137,6 +138,18 @@ fn a_silent_name_server_delays_only_its_names() {
     assert!(!run.egress.resolutions().wait_until_settled(Duration::ZERO));
     assert_eq!(run.ask("db.test", A), "ServFail");
     assert!(run.egress.resolutions().wait_until_settled(PATIENCE));
+}
+
+#[test]
+fn a_denied_name_is_looked_up_ahead_of_many_allowed_ones() {
+    let (silent, mut setup) = (UdpSocket::bind("127.0.0.1:0").unwrap(), Setup::new());
+    setup.dns.address = silent.local_addr().unwrap();
+    let allows = String::from_iter((0..300).map(|number| format!("allow host a{number}.test\n")));
+    let _run = setup.start(&format!("{allows}deny host z.test:22\nallow host z.test:443"));
+    let mut buffer = [0; 512];
+    silent.set_read_timeout(Some(PATIENCE)).unwrap();
+    let length = silent.recv(&mut buffer).unwrap();
+    assert_eq!(Message::from_vec(&buffer[..length]).unwrap().queries()[0].name().to_ascii(), "z.test.");
 }
 
 /// It waits out the shortest time for which an answer is kept.

@@ -23,7 +23,7 @@ use super::{Started, fitness, records, subjects};
 use crate::scribe::Scribe;
 use crate::{Error, lock};
 
-/// For the first lookup of the policy's names, and for an order to be carried out.
+/// For the first lookup of names that are only allowed, and for an order to be carried out.
 const PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct Link {
@@ -204,7 +204,7 @@ impl varek_mediator::Egress for Link {
         // One slow name must not hold up a connect to another, unless it could turn out to be denied.
         let is_known = (is_allowed || !names.is_empty()) && !self.denies_names.load(SeqCst);
         if !(is_synthetic || is_known || self.is_gone()) {
-            resolutions.wait_until_settled(PATIENCE);
+            self.await_lookups();
             names = resolutions.names(address);
         }
         Holders { names, is_synthetic, is_in_kernel: self.is_in_kernel.load(SeqCst) && !self.is_gone() }

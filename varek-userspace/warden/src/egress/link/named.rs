@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::io;
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use varek_common::run::Ticket;
 use varek_policy::{Effective, HostName, Kind, Layer, Verb};
@@ -43,8 +44,15 @@ impl Link {
     /// Holds the run back until its exact names are known, where no mediator would make a call wait for them.
     pub(super) fn await_names(&self, policy: &Effective) {
         if self.doors.resolver.is_none() || (self.books.is_some() && denies_ahead_of_allows(policy)) {
-            self.process.resolutions().wait_until_settled(PATIENCE);
+            self.await_lookups();
         }
+    }
+
+    /// To go on before a denied name was tried would let its addresses through. The egress process ends this wait
+    /// when the name servers fall silent, and records what it could not learn.
+    pub(super) fn await_lookups(&self) {
+        let limit = if self.denies_names.load(SeqCst) { Duration::MAX } else { PATIENCE };
+        self.process.resolutions().wait_until_settled(limit);
     }
 
     pub(super) fn with_books(&self, work: impl FnOnce(&mut Books) -> io::Result<()>) -> Result<(), String> {
