@@ -167,3 +167,14 @@ fn proc_is_the_runs_own_read_only_and_without_memory_or_init() {
         assert!(stream.about(&format!("/proc/{own}/comm")).is_empty());
     });
 }
+
+#[test]
+fn a_pipe_is_not_reopened_with_flags_that_no_rule_could_allow() {
+    on_each_backend(|site| {
+        site.agent("").expect(
+            "pipe reader writer
+             open /proc/self/fd/{reader} RDWR
+             open /proc/self/fd/{reader} RDWR,WRONLY -> EACCES",
+        );
+    });
+}

@@ -20,6 +20,7 @@ fn a_container_or_a_policy_that_cannot_be_carried_does_not_start_and_is_told_why
     let policies = [
         ("credential key from env:HOME\nproxy inspect", "does not carry `credential` lines"),
         ("ask path /work/file", "does not carry `ask` rules"),
+        ("trust spiffe example.org bundle /etc/motd", "does not carry `trust spiffe`"),
         ("limit output 1M", "does not carry `limit output`"),
         (&site.expand("include $SITE/outside/notes"), "No such file"),
         ("allow exec /opt/allowed argv x", "the hook cannot see arguments (/.varek/packs/app.policy:1)"),
@@ -89,4 +90,49 @@ fn an_image_can_neither_swap_the_nodes_policies_nor_have_the_warden_read_its_fil
     let own = json!({ "destination": "/b", "source": site.path("$SITE/outside/own"), "options": ["bind"] });
     config["mounts"].as_array_mut().unwrap().push(own);
     node.run("runc", "app", &config).exited(137).said("nothing of its own at /.varek");
+}
+
+#[test]
+fn an_image_cannot_learn_which_files_the_node_has() {
+    needs!("6.12": "crun");
+    let site = site();
+    let node = Node::start(&site);
+    node.pack("app", "proxy inspect\nallow host allowed.example.com:443");
+    let config = node.config("app", &MARK);
+    site.make("$SITE/outside/present/ca-certificates.crt=");
+    let certificates = site.path("$SITE/root/etc/ssl/certs");
+    std::fs::remove_dir_all(&certificates).unwrap();
+    for folder in ["present", "absent"] {
+        site.make(&format!(
+            "$SITE/root/etc/ssl/certs->/proc/2/root{}$SITE/outside/{folder}",
+            "/..".repeat(11)
+        ));
+        node.run("crun", "app", &config).exited(137).said("symbolic links");
+        std::fs::remove_file(&certificates).unwrap();
+    }
+    site.make("$SITE/root/etc/ssl/own/ca-certificates.crt= $SITE/root/etc/ssl/certs->own");
+    node.run("crun", "app", &config).exited(0);
+}
+
+#[test]
+fn the_breakers_state_is_the_nodes_and_not_the_images() {
+    needs!("6.12": "crun");
+    let site = site();
+    let node = Node::start(&site);
+    node.pack("app", "");
+    site.write(
+        "$SITE/plan",
+        "action libraries file_open /usr/ open=read\naction cache file_open /etc/ open=read",
+    );
+    site.write("$SITE/flow", "refusal_budget 3\nsession_refusal_budget 7\non_exhaustion terminal abort\nrule abort\nrule file_open");
+    let prepare = || {
+        let bundle = node.bundle("app", &node.config("app", &["/bin/sh", "-c", ":"]));
+        let plan = ["--plan", "$SITE/plan", "--flow-policy", "$SITE/flow", &bundle];
+        site.varek(&[&["container", "prepare", "--policy", "$STATE/packs/app.policy"], &plan[..]].concat())
+    };
+    site.write("$SITE/root$STATE/breaker.state", "damaged");
+    prepare().exited(0);
+    node.finish(node.plain("crun", &["run", "--bundle", "$SITE/bundles/app", "app"])).exited(0);
+    site.write("$STATE/breaker.state", "damaged");
+    prepare().exited(2).said("breaker.state");
 }
