@@ -28,6 +28,13 @@ impl Mount {
         mount(Some(kind), &folder, Some(kind), MsFlags::empty(), Some(options.as_str())).unwrap();
         Self(folder)
     }
+
+    /// Gives `source` a second name.
+    pub fn bind(site: &Site, source: &str, folder: &str) -> Self {
+        let folder = site.path(folder);
+        mount(Some(&site.path(source)), &folder, None::<&str>, MsFlags::MS_BIND, None::<&str>).unwrap();
+        Self(folder)
+    }
 }
 
 impl Drop for Mount {

@@ -30,9 +30,7 @@ fn one_folder_under_two_names_is_decided_by_the_name_used() {
     needs_vm!();
     on_each_backend(|site| {
         site.make("source/sub/file=text frozen/");
-        let view = Mount(site.path("frozen"));
-        let bind = nix::mount::MsFlags::MS_BIND;
-        nix::mount::mount(Some(&site.path("source")), &view.0, None::<&str>, bind, None::<&str>).unwrap();
+        let _view = Mount::bind(site, "source", "frozen");
         site.agent("deny path $WORK/frozen/ write").expect(
             &"append source/sub/file x
               append frozen/sub/file x    -> EACCES
@@ -49,9 +47,7 @@ fn a_workspace_with_a_second_name_keeps_its_links_and_times() {
     needs_vm!();
     on_each_backend(|site| {
         site.make("file=text ../alias/");
-        let view = Mount(site.path("../alias"));
-        let bind = nix::mount::MsFlags::MS_BIND;
-        nix::mount::mount(Some(&site.path("")), &view.0, None::<&str>, bind, None::<&str>).unwrap();
+        let _view = Mount::bind(site, "", "../alias");
         site.agent("").expect(
             "symlink file link
              readlink link            -> ok file
