@@ -16,6 +16,8 @@ fn the_machine_preempts_the_kernel_and_has_bpf_as_an_lsm() {
     // An image keeps its own kernel arguments, and with them the scheduling that its users get.
     if std::env::var("VAREK_TEST_VM").unwrap().starts_with("6.") {
         assert!(fs::read_to_string("/proc/cmdline").unwrap().contains("preempt=full"));
+        // The emulator gets this instruction wrong, and now and then the kernel would die of it.
+        assert!(!fs::read_to_string("/proc/cpuinfo").unwrap().contains(" cx16"));
     }
     assert!(
         fs::read_to_string("/sys/kernel/security/lsm").unwrap().split(',').any(|name| name.trim() == "bpf")

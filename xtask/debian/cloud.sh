@@ -14,8 +14,9 @@ printf '127.0.0.1 localhost\n::1 localhost\n' >/etc/hosts
 : >/etc/resolv.conf
 
 # The first sector loads those that follow it, where GRUB lies with its whole configuration.
+# Feature 141 is cmpxchg16b, which qemu 7.2 gets wrong.
 cat >/run/grub.cfg <<END
-linux /vmlinuz root=/dev/vda1 rw console=ttyS0 quiet cryptomgr.notests norandmaps
+linux /vmlinuz root=/dev/vda1 rw console=ttyS0 quiet cryptomgr.notests norandmaps clearcpuid=141
 initrd /initrd.img
 boot
 END

@@ -10,9 +10,10 @@ use super::{Job, Machine, System};
 use crate::cache;
 use crate::tools::{self, Run, require};
 
-/// Both images come with curl and Python.
+/// Both images come with curl and Python. Feature 141 is `cmpxchg16b`, which qemu 7.2 gets wrong.
 const INSTALL_TOOLS: &str = "dnf --assumeyes --quiet --setopt=install_weak_deps=False install \
-    diffutils findutils gcc git-core gzip iproute make openssl procps-ng runc tar util-linux && sync";
+    diffutils findutils gcc git-core grubby gzip iproute make openssl procps-ng runc tar util-linux \
+    && grubby --update-kernel=ALL --args=clearcpuid=141 && sync";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Distro {

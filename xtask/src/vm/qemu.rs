@@ -14,7 +14,10 @@ use crate::tools::{self, Run, require};
 const PROGRAM: &str = "qemu-system-x86_64";
 /// Until its generator is seeded, a kernel takes a slow path for every random number, and `getrandom` waits.
 const CPU: &str = "qemu64,+rdrand";
-/// Rocky 9 and Amazon Linux 2023 are built for x86-64-v2.
+/// qemu 7.2's `cmpxchg16b` can copy a register into the flags. The kernel's allocator uses it on every call, so two
+/// interrupts around it panic the guest. Counted guests keep it, since their figures stand for real processors.
+const WITHOUT_CMPXCHG16B: &str = ",-cx16";
+/// Rocky 9 and Amazon Linux 2023 are built for x86-64-v2, so only their kernels can be told to do without it.
 const IMAGE_CPU: &str = "Nehalem,+rdrand";
 const DISK_BYTES: u64 = 8 << 30;
 
@@ -45,7 +48,7 @@ pub fn start(machine: &Machine, share: &Path) -> Result<Qemu> {
         .args(["-display", "none", "-serial", "stdio"])
         .args(["-smp", &machine.smp.to_string(), "-m", &machine.memory.to_string()]);
     match &machine.system {
-        System::Kernel(series) => boot_kernel(&mut qemu, *series, &machine.append, share)?,
+        System::Kernel(series) => boot_kernel(&mut qemu, *series, machine, share)?,
         System::Image { disk, .. } => boot_image(&mut qemu, disk, machine.provisions, share)?,
     }
     if machine.icount {
@@ -56,14 +59,15 @@ pub fn start(machine: &Machine, share: &Path) -> Result<Qemu> {
     Ok(Qemu(qemu.spawn().context("cannot start qemu")?))
 }
 
-fn boot_kernel(qemu: &mut Command, series: Series, append: &str, share: &Path) -> Result<()> {
+fn boot_kernel(qemu: &mut Command, series: Series, machine: &Machine, share: &Path) -> Result<()> {
     let boot = kernel::boot_files(series)?;
     let disk = cache::entry("disk", format_disk)?.join("ext4");
-    qemu.args(["-cpu", CPU, "-kernel"])
+    let cpu = [CPU, if machine.icount { "" } else { WITHOUT_CMPXCHG16B }].concat();
+    qemu.args(["-cpu", &cpu, "-kernel"])
         .arg(boot.join("vmlinux"))
         .arg("-initrd")
         .arg(boot.join("initramfs"))
-        .args(["-append", &format!("{KERNEL_ARGS} {append}")])
+        .args(["-append", &format!("{KERNEL_ARGS} {}", machine.append)])
         .args(["-virtfs", "local,path=/,mount_tag=root,security_model=none,readonly=on,multidevs=remap"])
         .args(["-virtfs", &format!("local,path={},mount_tag=job,security_model=none", escape(share))])
         .args(["-drive", &format!("file={},format=raw,if=virtio,snapshot=on", escape(&disk))]);
