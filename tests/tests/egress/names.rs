@@ -4,6 +4,7 @@ use std::fs;
 
 use varek_tests::{Site, in_vm, is_root, on_each_backend, skip, wait_until};
 
+use super::live::Live;
 use super::world::World;
 use super::{CURL, INSPECT, NAMES, PROXY, on_the_host};
 
@@ -142,16 +143,44 @@ fn a_refused_request_is_told_its_rule_and_a_dry_run_only_records_it() {
 }
 
 #[test]
-fn a_denied_name_that_cannot_be_looked_up_is_recorded_and_told() {
+fn no_run_starts_or_reloads_while_a_block_could_let_a_denied_name_by() {
+    on_each_backend(|site| {
+        let world = World::new(site);
+        let rules = |name: &str| format!("deny host {name}.example.com\nallow host 192.0.2.0/24");
+        world
+            .run(&rules("failing"))
+            .shell(": >started")
+            .exited(125)
+            .said("cannot look up failing.example.com");
+        assert!(!site.has("started"));
+
+        // A name that does not exist has no addresses.
+        let live = Live::start(&world, &rules("absent"), "pause; refused http://192.0.2.11/hello");
+        live.reload(&rules("failing")).exited(1).said("cannot look up failing.example.com");
+        live.reload(&rules("refused")).exited(0);
+        live.finish();
+        world.never_saw(&["192.0.2.11"]);
+    });
+}
+
+#[test]
+fn a_denied_name_that_fails_after_it_was_tried_stops_the_run_before_its_command() {
     on_the_host(|site| {
         let world = World::new(site);
-        let run = site.run(&World::policy("deny host refused.example.com\nallow host 192.0.2.0/24"));
-        // A connect waits for the first lookups.
-        let run = run.under(&world.entrance().iter().map(String::as_str).collect::<Vec<_>>()).with_summary();
-        let run =
-            run.options(&["--dns-server", "192.0.2.53:9"]).output(&["curl", "-s", "http://192.0.2.10/hello"]);
-        let run = world.audited(run).said("refused.example.com could not be looked up");
-        assert_eq!(run.stream().event("resolution_failed").text("name"), "refused.example.com");
+        let run = world.run("deny host fickle.example.com\nallow host 192.0.2.0/24").shell(": >started");
+        run.exited(125).said("cannot look up fickle.example.com");
+        assert!(!site.has("started"));
+    });
+}
+
+#[test]
+fn a_denied_name_that_nothing_could_let_by_is_only_recorded_when_it_fails() {
+    on_the_host(|site| {
+        let world = World::new(site);
+        let run = world
+            .run("deny host failing.example.com\nallow host allowed.example.com\nallow host 127.0.0.0/8");
+        let run = world.audited(run.shell(&format!("{CURL}get http://allowed.example.com/hello")));
+        assert_eq!(run.stream().event("resolution_failed").text("name"), "failing.example.com");
     });
 }
 

@@ -47,7 +47,10 @@ def answer(query: bytes) -> bytes:
     if address and wanted == (28 if ":" in address else 1):
         packed = socket.inet_pton(family_of(address), address)
         record = struct.pack("!HHHIH", 0xC00C, wanted, 1, 1, len(packed)) + packed
-    head = struct.pack("!HHHHH", 0x8180 if address else 0x8183, 1, bool(record), 0, 0)
+    # A lookup is two questions, and a fickle name is answered only once.
+    is_spent = name.startswith("fickle.") and Path("dns.log").read_text().split().count(name) > 2
+    code = 2 if is_spent or name.startswith("failing.") else 0 if address else 3
+    head = struct.pack("!HHHHH", 0x8180 | code, 1, bool(record), 0, 0)
     return query[:2] + head + query[12 : at + 5] + record
 
 

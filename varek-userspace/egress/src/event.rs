@@ -49,6 +49,11 @@ pub enum Event {
         proxy_conn: u64,
         why: String,
     },
+    /// VAREK asks for a trusted MCP server's metadata, or its issuer's.
+    Fetch {
+        /// Without its query.
+        url: String,
+    },
     LeaseRenewed {
         credential: String,
         seconds: u64,

@@ -31,7 +31,7 @@ use zeroize::Zeroizing;
 pub use config::*;
 pub use event::*;
 pub use handle::{Egress, Error, Events, Sockets};
-pub use names::lookup::first_name_server;
+pub use names::lookup::{first_name_server, first_unanswered};
 pub use process::main;
 pub use resolutions::Resolutions;
 pub use secrets::Fetcher;

@@ -62,6 +62,7 @@ fn run() -> Result<(), Failure> {
             (Arc::new(Lookup::new(config.options.dns_server)), Credentials::default());
         let Config { subjects, settings, mut options } = *config;
         let rules = Rules::new(subjects, settings.proxy.as_ref());
+        let (log, mut fetches) = mpsc::unbounded_channel();
         let prepared = async {
             let mut ready = credentials
                 .fetch(&settings.credentials, options.secrets_conf.clone(), lookup.clone())
@@ -79,12 +80,11 @@ fn run() -> Result<(), Failure> {
             let (resources, proxy) = (&settings.mcp_resources, settings.proxy.as_ref());
             let mut fetchers = None;
             if let Some(inspector) = inspector.as_ref().filter(|_| !resources.is_empty()) {
-                let issuers = Fetcher::new(&options)?.through(proxy);
+                let watched = |fetcher: Fetcher| fetcher.through(proxy).watched(rules.ceilings(), &log);
+                let issuers = watched(Fetcher::new(&options)?);
                 ready.trusted_files.extend_from_slice(issuers.trusted_files());
-                fetchers = Some((
-                    Fetcher::trusting(&inspector.trust, Way::new(lookup.clone())).through(proxy),
-                    issuers,
-                ));
+                fetchers =
+                    Some((watched(Fetcher::trusting(&inspector.trust, Way::new(lookup.clone()))), issuers));
             }
             options.limits.connections = options.limits.connections.min(room_for_connections()?);
             drop_privileges().map_err(|error| format!("the egress process cannot give up root: {error}"))?;
@@ -117,7 +117,17 @@ fn run() -> Result<(), Failure> {
             started: Instant::now(),
         });
         let _ = shared.reporter.send(&Report::Started(Ok(ready)));
-        let ended = obey(&shared, orders).await;
+        let record_fetches = async {
+            while let Some(event) = fetches.recv().await {
+                shared.reporter.note(event);
+            }
+        };
+        // `log` keeps the first from ending.
+        let ended = tokio::select! {
+            biased;
+            () = record_fetches => Ok(()),
+            ended = obey(&shared, orders) => ended,
+        };
         shared.revoked.store(true, Ordering::Relaxed);
         shared.credentials.wipe();
         shared.connections.close("closed", |_| true);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use varek_checker::{Call, Certificate, Certified, Checker};
 use varek_evidence::Reason;
-use varek_policy::{HostName, Kind, Layers, Proxy, Question, Role, Rule, Verb, Verdict};
+use varek_policy::{CredentialUse, HostName, Kind, Layers, Proxy, Question, Role, Rule, Verb, Verdict};
 use varek_solver::Solver;
 
 use crate::refusal::Refusal;
@@ -55,6 +55,12 @@ impl<C> Permit<C> {
         rules.any(|rule| rule.options.ask && rule.kind == Kind::Address)
     }
 
+    /// The one that the policy's deciding rule carries.
+    pub fn credential(&self) -> Option<&CredentialUse> {
+        let (_, rule) = self.rules().find(|(role, _)| *role == Role::Policy && self.waived.is_none())?;
+        rule.options.credential.as_ref()
+    }
+
     /// The rule by which each layer allows the first question.
     pub fn rules(&self) -> impl Iterator<Item = (Role, &Rule)> {
         let steps = self.layers.0.iter().zip(&self.certificates[0].steps);
@@ -68,11 +74,11 @@ impl Rules {
             subjects.iter().flat_map(|subject| subject.layers.exact_names()).map(String::from).collect();
         let (mut denied_names, mut names_in_denies) = (exact_names.clone(), BTreeSet::new());
         for rule in subjects.iter().flat_map(|subject| subject.layers.rules()) {
-            let Some(HostName::Exact(name)) = &rule.options.host else { continue };
+            let Some(name) = rule.exact_name() else { continue };
             if rule.may_allow() {
                 denied_names.remove(name);
             } else {
-                names_in_denies.insert(name.clone());
+                names_in_denies.insert(name.to_owned());
             }
         }
         let judges = |subject: Subject| (Judge::new(subject.layers), subject.enforced.map(Judge::new));
@@ -93,6 +99,13 @@ impl Rules {
 
     pub fn layers(&self, subject: usize) -> Option<&Layers> {
         self.subjects.get(subject).map(|(judge, _)| &**judge.solver.layers())
+    }
+
+    /// The agent's ceilings alone, if it has any.
+    pub fn ceilings(&self) -> Option<Arc<Checker>> {
+        let layers = self.layers(0)?.0.iter().filter(|layer| layer.role == Role::Ceiling);
+        let layers = Vec::from_iter(layers.cloned());
+        (!layers.is_empty()).then(|| Checker::new(Layers(layers).into()).into())
     }
 
     pub fn judge<C: Call + Clone>(&self, subject: usize, call: C) -> Judgement<C> {

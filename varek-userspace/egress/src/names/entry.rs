@@ -23,6 +23,8 @@ pub struct Entry {
     pub expires: Option<Instant>,
     /// Its addresses outlast any failure, since they only refuse.
     pub is_kept: bool,
+    /// Some lookup has told of both families.
+    pub is_known: bool,
     /// When the last good answer stopped being fresh.
     stale_since: Option<Instant>,
     lingering: Vec<(IpAddr, Instant)>,
@@ -39,10 +41,16 @@ impl Entry {
     /// After a failure the old addresses stand, until they have been stale for as long as dropped ones linger.
     pub fn update(&mut self, found: Result<Found, String>, now: Instant) {
         self.failure = found.as_ref().err().cloned();
-        let Ok(Found { mut addresses, ttl }) = found else {
+        let Ok(Found { mut addresses, ttl, gap }) = found else {
             self.expires = Some(now + RETRY);
             return self.age(now);
         };
+        self.is_known |= gap.is_none();
+        if gap.is_some() && self.is_kept {
+            let is_ipv4 = addresses.iter().any(IpAddr::is_ipv4);
+            addresses.extend(self.addresses.iter().filter(|old| old.is_ipv4() != is_ipv4));
+        }
+        self.failure = gap;
         let mut seen = std::collections::HashSet::new();
         addresses.retain(|address| seen.insert(*address));
         self.lingering.extend(self.addresses.iter().map(|address| (*address, now + GRACE)));
@@ -78,11 +86,11 @@ fn addresses_expire_linger_and_go() {
     let (start, mut entry) = (Instant::now(), Entry::default());
     let at = |seconds| start + Duration::from_secs(seconds);
     let [one, two, metadata] = ["192.0.2.1", "192.0.2.2", "169.254.0.1"].map(|text| text.parse().unwrap());
-    entry.update(Ok(Found { addresses: vec![one, metadata], ttl: Some(1) }), at(0));
+    entry.update(Ok(Found { addresses: vec![one, metadata], ttl: Some(1), gap: None }), at(0));
     assert_eq!((entry.is_fresh(at(29)), entry.is_fresh(at(30))), (true, false));
     assert_eq!(entry.held(), (vec![one], vec![]));
 
-    entry.update(Ok(Found { addresses: vec![two], ttl: Some(u32::MAX) }), at(30));
+    entry.update(Ok(Found { addresses: vec![two], ttl: Some(u32::MAX), gap: None }), at(30));
     assert_eq!((entry.expires, entry.held()), (Some(at(3630)), (vec![two], vec![one])));
     entry.age(at(330));
     assert_eq!(entry.held(), (vec![two], vec![]));
@@ -95,4 +103,16 @@ fn addresses_expire_linger_and_go() {
     entry.is_kept = false;
     entry.update(Err("down".into()), at(3930));
     assert_eq!(entry.held(), (vec![], vec![]));
+}
+
+#[test]
+fn half_an_answer_neither_settles_a_denied_name_nor_frees_its_other_addresses() {
+    let (now, mut entry) = (Instant::now(), Entry { is_kept: true, ..Entry::default() });
+    let [four, six] = ["192.0.2.1", "2001:db8::1"].map(|text| text.parse().unwrap());
+    let half = || Ok(Found { addresses: vec![four], ttl: None, gap: Some("down".into()) });
+    entry.update(half(), now);
+    assert!(!entry.is_known);
+    entry.update(Ok(Found { addresses: vec![four, six], ..Found::default() }), now);
+    entry.update(half(), now);
+    assert_eq!((entry.is_known, entry.held()), (true, (vec![four, six], vec![])));
 }

@@ -3,14 +3,18 @@
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use hickory_proto::op::{Message, MessageType, Query, ResponseCode};
 use hickory_proto::rr::{Name, RData, RecordType};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UdpSocket};
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 
+/// Of a policy's own names.
+pub const AT_ONCE: usize = 64;
 const ATTEMPTS: usize = 3;
 const PATIENCE: Duration = Duration::from_secs(2);
 const MAX_ALIASES: usize = 16;
@@ -29,12 +33,37 @@ pub struct Lookup {
 pub struct Found {
     pub addresses: Vec<IpAddr>,
     pub ttl: Option<u32>,
+    /// Why the addresses of one family are missing.
+    pub gap: Option<String>,
 }
 
 /// The server that a program with this `resolv.conf` would ask first.
 pub fn first_name_server(resolv_conf: &[u8]) -> Option<SocketAddr> {
     let first = resolv_conf::Config::parse_with_errors(resolv_conf).0.nameservers.into_iter().next()?;
     Some(SocketAddr::new(first.into(), 53))
+}
+
+/// The first of these names that no server answers in full, and why. It blocks, and starts no thread.
+pub fn first_unanswered(
+    server: Option<SocketAddr>,
+    names: Vec<String>,
+) -> io::Result<Option<(String, String)>> {
+    let (lookup, mut names, mut asked) = (Arc::new(Lookup::new(server)), names.into_iter(), JoinSet::new());
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        loop {
+            for name in names.by_ref().take(AT_ONCE - asked.len()) {
+                let lookup = lookup.clone();
+                asked.spawn(async move {
+                    let found = lookup.find(&name).await;
+                    Some((name, found.map_or_else(|why| Some(why.to_string()), |found| found.gap)?))
+                });
+            }
+            match asked.join_next().await.transpose()? {
+                Some(None) => {}
+                ended => return Ok(ended.flatten()),
+            }
+        }
+    })
 }
 
 impl Lookup {
@@ -52,18 +81,21 @@ impl Lookup {
 
     pub async fn find(&self, name: &str) -> io::Result<Found> {
         if let Ok(address) = name.parse() {
-            return Ok(Found { addresses: vec![address], ttl: None });
+            return Ok(Found { addresses: vec![address], ..Found::default() });
         }
         if let Some(addresses) = self.hosts.get(name) {
-            return Ok(Found { addresses: addresses.clone(), ttl: None });
+            return Ok(Found { addresses: addresses.clone(), ..Found::default() });
         }
         let name = Name::from_ascii(format!("{name}."))?;
         match tokio::join!(self.ask(&name, RecordType::A), self.ask(&name, RecordType::AAAA)) {
             (Ok(v4), Ok(v6)) => Ok(Found {
                 addresses: [v4.addresses, v6.addresses].concat(),
                 ttl: v4.ttl.into_iter().chain(v6.ttl).min(),
+                gap: None,
             }),
-            (Ok(found), _) | (_, Ok(found)) if !found.addresses.is_empty() => Ok(found),
+            (Ok(found), Err(why)) | (Err(why), Ok(found)) if !found.addresses.is_empty() => {
+                Ok(Found { gap: Some(why.to_string()), ..found })
+            }
             (Err(error), _) | (_, Err(error)) => Err(error),
         }
     }

@@ -30,7 +30,6 @@ use crate::{Event, lock};
 const FIRST_SYNTHETIC: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// Names in one run, whatever the budgets; fewer than there are synthetic addresses.
 const MAX_NAMES: usize = 130_000;
-const LOOKUPS_AHEAD_AT_ONCE: usize = 64;
 const SILENCE: Duration = Duration::from_secs(20);
 const SWEEP: Duration = Duration::from_secs(10);
 
@@ -56,6 +55,7 @@ pub struct Resolved {
     /// Special ones included.
     pub addresses: Vec<IpAddr>,
     pub failure: Option<String>,
+    is_known: bool,
     generation: u64,
 }
 
@@ -128,6 +128,7 @@ pub async fn resolve(
     Ok(Resolved {
         addresses: entry.addresses.clone(),
         failure: entry.failure.clone(),
+        is_known: entry.is_known,
         generation: entry.generation,
     })
 }
@@ -162,7 +163,7 @@ fn synthetic(shared: &Shared, name: &str) -> Result<(Ipv4Addr, u64), Refusal> {
 
 /// Keeps the present rules' exact names fresh, and lets old addresses go. It runs until it is aborted.
 pub async fn maintain(shared: Arc<Shared>) {
-    let (mut keepers, turns) = (JoinSet::new(), Arc::new(Semaphore::new(LOOKUPS_AHEAD_AT_ONCE)));
+    let (mut keepers, turns) = (JoinSet::new(), Arc::new(Semaphore::new(lookup::AT_ONCE)));
     let (rules, (tried, outcomes)) = (shared.rules(), mpsc::unbounded_channel());
     // Denied names first: until one is known, its addresses are left to other rules.
     for name in rules.names_in_denies.iter().chain(rules.exact_names.difference(&rules.names_in_denies)) {
@@ -195,10 +196,13 @@ async fn keep_fresh(
     let mut tried = Some(tried);
     loop {
         let turn = turns.acquire().await;
-        let resolved = resolve(&shared, &name, &[], |_| Ok(())).await.ok();
+        let resolved = resolve(&shared, &name, &[], |_| Ok(())).await;
         drop(turn);
         if let Some(tried) = tried.take() {
-            let failure = resolved.filter(|it| it.addresses.is_empty()).and_then(|it| it.failure);
+            let failure = match resolved {
+                Ok(Resolved { is_known, failure, .. }) => failure.filter(|_| !is_known),
+                Err(refusal) => (!shared.is_revoked()).then_some(refusal.detail),
+            };
             // After a silence nobody listens.
             let _ = tried.send((name.clone(), failure));
         }

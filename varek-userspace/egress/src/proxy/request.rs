@@ -127,8 +127,11 @@ impl Inspection<'_> {
         }
         let asking = Asking { object: draft.decision.resolved.clone(), mcp: whole.is_some() };
         let tokens = &visit.shared.tokens;
-        if tokens.trusts(&url) && visit.judge(draft, asking.clone()).is_ok() {
-            Box::pin(tokens.prepare(&url, &head.headers)).await;
+        if tokens.trusts(&url)
+            && let Ok(permit) = visit.judge(draft, asking.clone())
+        {
+            let held = permit.credential().and_then(|used| visit.shared.credentials.bound_token(used));
+            Box::pin(tokens.prepare(&url, &head.headers, held)).await;
         }
         let (permit, limit) = loop {
             let permit = visit.judge(draft, asking.clone())?;
@@ -144,10 +147,9 @@ impl Inspection<'_> {
                 "a reload made this URL an MCP server's while it waited; send it again",
             ));
         }
-        let own = permit.rules().find(|(role, _)| *role == Role::Policy && permit.waived.is_none());
-        let used = own.and_then(|(_, rule)| rule.options.credential.as_ref());
-        let used =
-            used.filter(|used| !used.optional || visit.shared.credentials.is_asked_for(used, &head.headers));
+        let used = permit
+            .credential()
+            .filter(|used| !used.optional || visit.shared.credentials.is_asked_for(used, &head.headers));
         if (layers.is_some() || tokens.trusts(&url))
             && !used.is_some_and(|used| used.header.eq_ignore_ascii_case(AUTHORIZATION.as_str()))
         {

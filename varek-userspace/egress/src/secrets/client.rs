@@ -12,7 +12,8 @@ use hyper::{Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
-use varek_policy::is_special;
+use varek_checker::Checker;
+use varek_policy::{Question, Verdict, is_special};
 use zeroize::Zeroizing;
 
 use crate::names::Lookup;
@@ -28,11 +29,13 @@ pub struct Way {
     pub upstream: Option<(String, u16)>,
     /// Whether it may be on loopback, or at another address that only a numeric rule would reach.
     pub reaches_special: bool,
+    /// If the policy or a server chose the host, these must allow it.
+    pub ceilings: Option<Arc<Checker>>,
 }
 
 impl Way {
     pub fn new(lookup: Arc<Lookup>) -> Self {
-        Self { lookup, upstream: None, reaches_special: true }
+        Self { lookup, upstream: None, reaches_special: true, ceilings: None }
     }
 }
 
@@ -110,7 +113,11 @@ impl Client {
     }
 
     async fn connect(&self) -> Result<TcpStream, Failure> {
-        let Way { lookup, upstream, reaches_special } = &self.way;
+        const FORBIDDEN: &str = "a ceiling does not allow it";
+        let Way { lookup, upstream, reaches_special, .. } = &self.way;
+        if upstream.is_some() && !self.is_beneath_ceilings(self.host.parse().ok()) {
+            return Err(FORBIDDEN.into());
+        }
         let (host, port) = upstream.as_ref().map_or((&self.host, self.port), |(host, port)| (host, *port));
         let mut found = lookup.find(host).await?.addresses;
         if found.is_empty() {
@@ -121,6 +128,10 @@ impl Client {
         if found.is_empty() || is_special_number {
             return Err("it is at a loopback, link-local or metadata address".into());
         }
+        found.retain(|&address| upstream.is_some() || self.is_beneath_ceilings(Some(address)));
+        if found.is_empty() {
+            return Err(FORBIDDEN.into());
+        }
         let addresses = Vec::from_iter(found.into_iter().map(|address| SocketAddr::new(address, port)));
         let socket = TcpStream::connect(&addresses[..]).await?;
         let name = if self.host.contains(':') { format!("[{}]", self.host) } else { self.host.clone() };
@@ -128,6 +139,16 @@ impl Client {
             Some(_) => tunnel::open(socket, &format!("{name}:{}", self.port)).await?,
             None => socket,
         })
+    }
+
+    /// Behind an upstream proxy a name has no address.
+    fn is_beneath_ceilings(&self, address: Option<IpAddr>) -> bool {
+        let names = std::slice::from_ref(&self.host);
+        let question = match address {
+            Some(address) => Question::Dial { address: SocketAddr::new(address, self.port), names },
+            None => Question::Host { name: &self.host, port: self.port },
+        };
+        self.way.ceilings.as_ref().is_none_or(|ceilings| ceilings.verdict(&question) == Verdict::Satisfied)
     }
 }
 

@@ -4,13 +4,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use hyper::{StatusCode, Uri};
+use tokio::sync::mpsc::UnboundedSender;
 use tokio_rustls::TlsConnector;
+use varek_checker::Checker;
 
 use super::client::{Client, Way};
 use super::conf::Conf;
 use crate::names::Lookup;
 use crate::tls::Trust;
-use crate::{Failure, Options};
+use crate::{Event, Failure, Options};
 
 /// It blocks, and starts no thread.
 #[derive(Clone)]
@@ -18,6 +20,8 @@ pub struct Fetcher {
     tls: TlsConnector,
     pub(crate) way: Way,
     trusted_files: Vec<PathBuf>,
+    /// Told of each fetch before it is made.
+    log: Option<UnboundedSender<Event>>,
 }
 
 impl Fetcher {
@@ -34,12 +38,18 @@ impl Fetcher {
     }
 
     pub(crate) fn trusting(trust: &Trust, way: Way) -> Self {
-        Self { tls: trust.connector.clone(), way, trusted_files: vec![trust.path.clone()] }
+        Self { tls: trust.connector.clone(), way, trusted_files: vec![trust.path.clone()], log: None }
     }
 
     /// Goes through a policy's `proxy upstream`, if it has one.
     pub fn through(mut self, proxy: Option<&varek_policy::Proxy>) -> Self {
         self.way.upstream = proxy.and_then(|proxy| proxy.upstream.clone());
+        self
+    }
+
+    /// For hosts that a policy or a server chooses.
+    pub(crate) fn watched(mut self, ceilings: Option<Arc<Checker>>, log: &UnboundedSender<Event>) -> Self {
+        (self.way.ceilings, self.log) = (ceilings, Some(log.clone()));
         self
     }
 
@@ -64,6 +74,9 @@ impl Fetcher {
             let target =
                 format!("{}{}", uri.path(), uri.query().map(|it| format!("?{it}")).unwrap_or_default());
             let request = client.request("GET", &target).header("accept", "application/json");
+            self.log
+                .iter()
+                .try_for_each(|log| log.send(Event::Fetch { url: format!("{origin}{}", uri.path()) }))?;
             let reply = client.send(request, String::new()).await?;
             match reply.status {
                 StatusCode::OK => Ok((reply.body.to_vec(), reply.is_from_special)),

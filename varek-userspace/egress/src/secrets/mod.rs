@@ -157,6 +157,12 @@ impl Credentials {
         Ok(())
     }
 
+    /// The value, if it must verify as a token.
+    pub fn bound_token(&self, used: &CredentialUse) -> Option<Secret> {
+        let is_bound = |held: &&Held| held.declared.audience.is_some() && !held.declared.opaque;
+        lock(&self.held).get(&used.name).filter(is_bound).map(|held| held.value.clone())
+    }
+
     /// Whether the header mentions the placeholder at all.
     pub fn is_asked_for(&self, used: &CredentialUse, headers: &HeaderMap) -> bool {
         // The start alone could be that of a credential with a longer name.

@@ -10,7 +10,7 @@ use varek_policy::{McpResource, server_url};
 
 use super::fetcher::Fetcher;
 use super::resource::Resource;
-use super::{alike, names_server};
+use super::{Secret, alike, names_server};
 use crate::Failure;
 use crate::refusal::Refusal;
 
@@ -76,10 +76,11 @@ impl Tokens {
         }
     }
 
-    /// The part of [`Self::check_own`] that may wait.
-    pub async fn prepare(&self, url: &str, headers: &HeaderMap) {
+    /// The part of checking the agent's own token, or the `held` one, that may wait.
+    pub async fn prepare(&self, url: &str, headers: &HeaderMap, held: Option<Secret>) {
         let value = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-        if let Some(token) = value.and_then(|value| value.split_whitespace().last()) {
+        let own = value.and_then(|value| value.split_whitespace().last());
+        for token in own.into_iter().chain(held.as_ref().map(|held| held.as_str())) {
             for line in self.lines(url) {
                 line.resource.refresh_for(token).await;
             }

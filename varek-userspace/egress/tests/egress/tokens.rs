@@ -175,3 +175,22 @@ fn metadata_that_does_not_fit_refuses_the_start_and_may_lie_at_the_root() {
     let run = world.start(Setup::new(), "").unwrap();
     assert_eq!(world.status(&run, &world.token([1, 1], Value::Null)), 200);
 }
+
+#[test]
+fn each_fetch_is_recorded_and_none_goes_past_a_ceiling() {
+    let world = World::new();
+    let under = |ceiling: &str| {
+        let ceiling = Some(format!("{ceiling}\nallow host 127.0.0.1\nallow host api.test"));
+        world.start(Setup { ceiling, ..Setup::new() }, "")
+    };
+    let error = under("deny host other.test").err().unwrap();
+    assert!(error.contains("other.test") && error.contains("a ceiling"), "{error}");
+    assert_eq!(world.asked("/tenant") + world.asked("/.well-known/oauth-authorization-server"), 0);
+
+    let run = under("deny host evil.test").unwrap();
+    let keys = varek_egress::Event::Fetch { url: format!("{}/keys", world.issuer) };
+    run.take(|event| *event == keys);
+    world.publish(2);
+    assert_eq!(world.status(&run, &world.token([2, 2], Value::Null)), 200);
+    run.take(|event| *event == keys);
+}

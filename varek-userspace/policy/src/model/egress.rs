@@ -5,7 +5,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{HostName, Kind, Layers, Role, Rule, Settings};
+use crate::syntax::host::covers_ordinary_address;
+use crate::{Kind, Layers, Role, Rule, Settings, Verb};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Proxy {
@@ -124,10 +125,24 @@ impl Layers {
 
     /// The exact names of all name rules, denied ones too. They may repeat.
     pub fn exact_names(&self) -> impl Iterator<Item = &str> {
-        self.rules().filter_map(|rule| match &rule.options.host {
-            Some(HostName::Exact(name)) => Some(name.as_str()),
-            _ => None,
-        })
+        self.rules().filter_map(Rule::exact_name)
+    }
+
+    /// The denied names that stand ahead of a numeric allow. While one's addresses are unknown, it would let them by.
+    pub fn names_denied_ahead_of_numbers(&self) -> Vec<&str> {
+        let opens = |rule: &Rule| {
+            rule.kind == Kind::Address
+                && rule.may_allow()
+                && rule.patterns.iter().any(covers_ordinary_address)
+        };
+        let ahead =
+            self.0.iter().map(|layer| (layer.role, layer.rules.iter().rposition(opens), &layer.rules));
+        if ahead.clone().any(|(role, last, _)| role == Role::Policy && last.is_none()) {
+            return Vec::new();
+        }
+        let rules = ahead.flat_map(|(_, last, rules)| &rules[..last.unwrap_or(0)]);
+        let denies = rules.filter(|rule| rule.verb == Verb::Deny && !rule.patterns.is_empty());
+        denies.filter_map(Rule::exact_name).collect()
     }
 
     /// The URLs at which a POST is an MCP call. They may repeat.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use varek_common::flags;
 
-use super::options::{Options, is_default};
+use super::options::{HostName, Options, is_default};
 
 /// Everything that decides a run's calls. A call must be SATISFIED in every layer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -89,6 +89,14 @@ impl Rule {
     /// Whether it is an `allow` or an `ask`.
     pub fn may_allow(&self) -> bool {
         self.verb == Verb::Allow || self.options.ask
+    }
+
+    /// The host of a name rule that is no wildcard.
+    pub fn exact_name(&self) -> Option<&str> {
+        match &self.options.host {
+            Some(HostName::Exact(name)) => Some(name),
+            _ => None,
+        }
     }
 }
 

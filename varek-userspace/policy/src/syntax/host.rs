@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use varek_common::address::{Endpoint, hex_digit};
 
 use super::pattern::any_byte;
-use crate::{HostName, Kind, Pattern, Token};
+use crate::{HostName, Kind, Pattern, Token, is_special};
 
 const ADDRESS_DIGITS: u32 = 32;
 const PORT_DIGITS: u32 = 4;
@@ -95,6 +95,27 @@ fn block(address: IpAddr, length: Option<&str>, ports: Ports, kind: Kind) -> Res
         push_digit(&mut start, (low >> shift) as u8 & 0xf..=((low | free) >> shift) as u8 & 0xf);
     }
     Ok(numbers(&start, ports.unwrap_or(0..=u16::MAX.into()), 16, PORT_DIGITS))
+}
+
+/// Whether a numeric rule's pattern covers an address that a name could hold.
+pub(crate) fn covers_ordinary_address(pattern: &Pattern) -> bool {
+    let values =
+        |holds: &dyn Fn(u8) -> bool| Vec::from_iter((0..16).filter(|&value| holds(hex_digit(value))));
+    let mut digits = Vec::new();
+    for token in &pattern.0 {
+        match token {
+            Token::Literal(bytes) => digits.extend(bytes.iter().map(|&byte| values(&|digit| digit == byte))),
+            Token::Set(set) => digits.push(values(&|digit| set.contains(digit))),
+            _ => return true,
+        }
+    }
+    let end = |pick: fn(&[u8]) -> Option<&u8>| {
+        let digits = digits.iter().take(ADDRESS_DIGITS as usize).filter_map(|values| pick(values));
+        digits.fold(0, |address, &digit| address << 4 | u128::from(digit))
+    };
+    let (low, high) = (end(<[u8]>::first), end(<[u8]>::last));
+    // The widest blocks start and end among special addresses.
+    [low, low + (high - low).div_ceil(2), high].iter().any(|&it| !is_special(Ipv6Addr::from(it).into()))
 }
 
 fn push_digit(pattern: &mut Pattern, values: RangeInclusive<u8>) {

@@ -268,3 +268,21 @@ fn the_policies_of_the_sample_plans_load() {
     let loaded = files.map(|file| assemble(&Request { policy: Some(file), ..host.request() }).unwrap());
     assert!(loaded.filter(|policy| policy.needs_egress()).count() >= 2);
 }
+
+#[test]
+fn a_denied_name_must_be_known_only_ahead_of_a_block_that_could_hold_it() {
+    let needs = |ceiling: &str, policy: &str| {
+        let layers = [(Role::Ceiling, ceiling), (Role::Policy, policy)];
+        let layers = layers.map(|(role, text)| parse_layer(role, "test", text.as_bytes()).unwrap());
+        varek_policy::Layers(layers.into()).names_denied_ahead_of_numbers().join(" ")
+    };
+    for block in ["0.0.0.0/0", "0.0.0.0/1:443", "[::/0]", "10.0.0.1:80-90", "[2001:db8::]/32", "126.0.0.0/7"]
+    {
+        assert_eq!(needs("", &format!("deny host a.test\nallow host {block}\ndeny host b.test")), "a.test");
+    }
+    for host in ["127.0.0.0/8", "[::1]:80", "169.254.169.254", "224.0.0.0/4", "b.test"] {
+        assert_eq!(needs("", &format!("deny host a.test\nallow host {host}")), "", "{host}");
+    }
+    let ceiling = "deny host a.test\nallow host 0.0.0.0/0";
+    assert_eq!([needs(ceiling, "ask host 10.0.0.0/8"), needs(ceiling, "allow host b.test")], ["a.test", ""]);
+}

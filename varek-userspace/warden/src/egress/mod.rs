@@ -3,6 +3,7 @@
 mod asks;
 mod book;
 mod books;
+mod denied;
 mod fitness;
 mod hosts;
 mod link;
@@ -23,6 +24,7 @@ use varek_sandbox::Spec;
 use self::asks::Asks;
 use self::books::Books;
 pub use self::books::Namings;
+use self::denied::Denied;
 pub use self::fitness::{ensure_shut, reload_obstacle};
 pub use self::link::Link;
 pub use self::view::point_at_authority;
@@ -35,6 +37,7 @@ pub struct Started {
     process: Egress,
     ready: Ready,
     events: Events,
+    denied: Denied,
 }
 
 impl Started {
@@ -47,13 +50,15 @@ impl Started {
         } else if policy.settings.network == Network::Shared && !policy.settings.credentials.is_empty() {
             return Err(Error::Unmet("credentials need `network private`; remove `network shared`".into()));
         }
+        let denied = Denied::new(policy, request.egress.dns_server);
+        denied.ensure_answered(None).map_err(Error::Unmet)?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("varek").arg("egress");
         let (settings, options) = (policy.settings.clone(), request.egress.clone());
         let (process, ready, events) =
             Egress::start(command, Config { subjects: subjects(policy), settings, options })?;
         fitness::ensure_shut(policy, &ready.secret_files, &ready.trusted_files).map_err(Error::Unmet)?;
-        Ok(Some(Self { process, ready, events }))
+        Ok(Some(Self { process, ready, events, denied }))
     }
 
     /// Adds the files, variables and sockets through which the run's programs find it.

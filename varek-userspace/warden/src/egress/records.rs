@@ -53,6 +53,7 @@ pub fn write(desk: &mut Desk, event: &Event, approval: Option<Approval>) -> Resu
         Event::ProxyClose { proxy_conn, why } => {
             ("proxy_close", json!({ "proxy_conn": proxy_conn, "why": why }))
         }
+        Event::Fetch { url } => ("metadata_fetch", json!({ "url": url })),
         Event::LeaseRenewed { credential, seconds } => {
             ("lease_renewed", json!({ "credential": credential, "seconds": seconds }))
         }

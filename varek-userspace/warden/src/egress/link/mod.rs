@@ -18,6 +18,7 @@ use varek_policy::{Effective, Kind, Verb};
 
 use super::asks::Asks;
 use super::books::Books;
+use super::denied::Denied;
 use super::hosts::Hosts;
 use super::{Started, fitness, records, subjects};
 use crate::scribe::Scribe;
@@ -37,8 +38,7 @@ pub struct Link {
     /// The hooks know every name that holds an address.
     is_in_kernel: AtomicBool,
     denies_names: AtomicBool,
-    /// The first whose lookup failed.
-    unknown_denied_name: Mutex<Option<String>>,
+    denied: Mutex<Denied>,
     is_gone: AtomicBool,
     is_finishing: AtomicBool,
     /// Told when the reports reach the point where an order took effect. They go on once what it gets is dropped.
@@ -48,7 +48,7 @@ pub struct Link {
 
 impl Link {
     pub(super) fn new(
-        Started { process, ready, events }: Started,
+        Started { process, ready, events, denied }: Started,
         descriptors: Vec<OwnedFd>,
         policy: &Effective,
         scribe: Arc<Scribe>,
@@ -79,7 +79,7 @@ impl Link {
             is_in_kernel: books.is_some().into(),
             books: books.map(Mutex::new),
             denies_names: denies_names(policy).into(),
-            unknown_denied_name: Mutex::default(),
+            denied: Mutex::new(denied),
             is_gone: false.into(),
             is_finishing: false.into(),
             orderer: Mutex::default(),
@@ -89,7 +89,8 @@ impl Link {
         let pump = thread::Builder::new().name("varek-egress".into()).spawn(move || own.pump(events, hosts));
         *lock(&link.pump) = Some(pump.map_err(Error::during("start a thread"))?);
         link.await_names(policy);
-        Ok(link)
+        let failure = link.scribe.desk().failure.clone();
+        failure.map_or(Ok(link), |why| Err(Error::Unmet(why)))
     }
 
     /// When this returns, the values are wiped, the connections are closed, and all that was allowed is recorded.
@@ -103,12 +104,19 @@ impl Link {
                 "the run has lost its resolver, so it cannot look up denied names; start a new run".into()
             );
         }
-        fitness::ensure_shut(policy, &self.ready.secret_files, &self.ready.trusted_files)
+        fitness::ensure_shut(policy, &self.ready.secret_files, &self.ready.trusted_files)?;
+        let known = lock(&self.denied).clone();
+        known.next(policy).ensure_answered(Some(&known))
     }
 
     /// Does `adopt` after the last record of the old policy, and before the first of the new one.
     pub fn reload(&self, policy: &Effective, adopt: impl FnOnce()) {
         self.denies_names.store(denies_names(policy), SeqCst);
+        let adopt = || {
+            let mut denied = lock(&self.denied);
+            *denied = denied.next(policy);
+            adopt();
+        };
         self.at_the_switch(|| self.process.reload(subjects(policy)), adopt);
         self.await_names(policy);
     }
@@ -127,9 +135,9 @@ impl Link {
                     .put(number, decision, move |answer| _ = link.process.answer(number, answer));
             }
             Event::AskEnded(number) => drop(self.asks.end(number)),
-            Event::DeniedNameUnknown { ref name, .. } => {
-                lock(&self.unknown_denied_name).get_or_insert_with(|| name.clone());
+            Event::DeniedNameUnknown { ref name, ref why } => {
                 record(None);
+                self.or_stop(lock(&self.denied).do_without(name, why));
             }
             _ => record(None),
         }
@@ -140,13 +148,9 @@ impl Link {
         self.is_finishing.store(true, SeqCst);
         self.process.shut_down();
         let was_lost = lock(&self.pump).take().is_some_and(|pump| pump.join().unwrap_or(true));
-        let lost = was_lost.then(|| {
+        was_lost.then(|| {
             "the egress process ended early; from then on names and proxied traffic were refused".into()
-        });
-        let unknown = lock(&self.unknown_denied_name).take().map(|name| {
-            format!("the denied name {name} could not be looked up, and until it could, its addresses were left to other rules")
-        });
-        lost.into_iter().chain(unknown).reduce(|lost, unknown| format!("{lost}; and {unknown}"))
+        })
     }
 
     fn at_the_switch(&self, order: impl FnOnce() -> Result<(), varek_egress::Error>, work: impl FnOnce()) {

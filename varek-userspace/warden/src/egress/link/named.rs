@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use varek_common::run::Ticket;
-use varek_policy::{Effective, HostName, Kind, Layer, Verb};
+use varek_policy::{Effective, Kind, Layer, Verb};
 
 use super::{Books, Hosts, Link, PATIENCE};
 use crate::lock;
@@ -41,9 +41,11 @@ impl Link {
         self.with_books(|books| books.stage(rules)).map(|()| staged)
     }
 
-    /// Holds the run back until its exact names are known, where no mediator would make a call wait for them.
+    /// Holds the run back until its exact names are known, if it needs them or no mediator would wait for them.
     pub(super) fn await_names(&self, policy: &Effective) {
-        if self.doors.resolver.is_none() || (self.books.is_some() && denies_ahead_of_allows(policy)) {
+        let could_pass =
+            !lock(&self.denied).is_empty() || (self.books.is_some() && denies_ahead_of_allows(policy));
+        if could_pass || self.doors.resolver.is_none() {
             self.await_lookups();
         }
     }
@@ -90,7 +92,7 @@ impl Drop for Staged<'_> {
 pub(super) fn denies_ahead_of_allows(policy: &Effective) -> bool {
     let does = |layer: &Layer| {
         let mut rules = layer.rules.iter().filter(|rule| !rule.patterns.is_empty());
-        rules.any(|rule| rule.verb == Verb::Deny && matches!(rule.options.host, Some(HostName::Exact(_))))
+        rules.any(|rule| rule.verb == Verb::Deny && rule.exact_name().is_some())
             && rules.any(|rule| rule.verb == Verb::Allow && matches!(rule.kind, Kind::Address | Kind::Name))
     };
     policy.subjects().any(|(_, layers)| layers.0.iter().any(does))
