@@ -127,6 +127,8 @@ fn the_mcp_sdk_calls_an_allowed_tool_and_no_other() {
              proxy ports 8443
              allow host allowed.example.com:8443
              allow mcp {URL} tools/call search
+             allow mcp {URL} tools/call confer
+             allow mcp {URL} rpc.response
              deny mcp {URL} tools/call
              allow mcp {URL} *
              allow request GET {URL}
@@ -138,5 +140,8 @@ fn the_mcp_sdk_calls_an_allowed_tool_and_no_other() {
         assert_eq!(world.log("tools.log"), "search\nsearch\n");
         let stream = run.stream();
         assert!(stream.find("net.mcp", "#search").allowed() && !stream.find("net.mcp", "#erase").allowed());
+
+        let run = world.run(&rules).output(&[&python, "peer.py", "call", URL, "confer"]);
+        assert!(world.audited(run).said("confer done").stream().find("net.mcp", "#rpc.response#").allowed());
     });
 }

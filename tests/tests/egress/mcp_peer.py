@@ -8,7 +8,7 @@ from mcp import Client, MCPError
 
 def serve() -> None:
     import uvicorn
-    from mcp.server.mcpserver import MCPServer
+    from mcp.server.mcpserver import Context, MCPServer
 
     server = MCPServer("tools")
 
@@ -25,12 +25,18 @@ def serve() -> None:
     def erase() -> str:
         return called("erase")
 
+    @server.tool()
+    async def confer(context: Context) -> str:
+        await context.session.send_ping()
+        return called("confer")
+
     app = server.streamable_http_app(host="192.0.2.10")
     uvicorn.run(app, host="192.0.2.10", port=8443, ssl_certfile="server.crt", ssl_keyfile="server.key")
 
 
 async def call(url: str, tools: list[str]) -> None:
-    async with Client(url) as client:
+    # Only the older protocol lets a server ask its client something.
+    async with Client(url, mode="legacy" if "confer" in tools else "auto") as client:
         for tool in tools:
             try:
                 print(tool, (await client.call_tool(tool)).structured_content)

@@ -293,3 +293,33 @@ fn what_cannot_be_carried_is_refused_at_the_start() {
     start(&site, NAMES, &["--dns-server", "nowhere"]).said("--dns-server");
     assert!(!site.has("started"));
 }
+
+#[test]
+fn refusals_name_the_server_and_the_cause() {
+    on_the_host(|site| {
+        let world = World::new(site);
+        let script =
+            "refused https://allowed.example.com/@types%2fnode; refused https://allowed.example.com:8443/";
+        let run = world.audited(world.run(INSPECT).with_summary().shell(&format!("{CURL}{script}")));
+        let listed = site.varek(&["refusals", run.log()]);
+        for told in [run.said("--rule 'allow host allowed.example.com:8443'"), listed] {
+            told.said("GET https://allowed.example.com:443/@types%2fnode").said("proxy passthrough");
+        }
+
+        let lookup = world.run("").with_summary().shell("! curl -s http://192.0.2.53:53/").exited(0);
+        assert!(!lookup.said("allow host NAME:443").stderr.contains("allow host 192"));
+    });
+}
+
+#[test]
+fn a_draft_has_each_name_that_was_used_where_they_share_an_address() {
+    on_the_host(|site| {
+        let world = World::new(site);
+        let names = ["allowed.example.com", "api.anthropic.com", "other.example.com"];
+        let rules = names.map(|name| format!("allow host {name}\n")).concat();
+        let script = format!("{CURL}get http://{}/hello http://{}/hello", names[1], names[2]);
+        let run = world.audited(world.run(&rules).shell(&script));
+        let draft = site.varek(&["policy", "suggest", run.log()]).stdout;
+        assert_eq!(names.map(|name| draft.contains(&format!("allow host {name}:80"))), [false, true, true]);
+    });
+}

@@ -62,6 +62,12 @@ fn check_reports_escalations_warnings_and_unmet_expectations() {
     }
     host.run("varek policy check --strict p", 1);
     host.run("varek policy check --strict", 0);
+    let (allow, deny) = ("allow request * https://a.com/**\n", "deny request PUT https://a.com/**\n");
+    let [late, early] =
+        [[allow, deny], [deny, allow]].map(|rules| format!("proxy inspect\n{}", rules.concat()));
+    let requests = Host::with(&[("late", &late), ("early", &early)]);
+    assert!(requests.run("varek policy check --strict late", 1).contains("is shadowed by late:2"));
+    requests.run("varek policy check --strict early", 0);
     assert!(host.run("varek policy check unmet", 1).contains("unmet:1:"));
     assert!(host.run("varek policy check bad", 2).starts_with("varek: bad:2: "));
 }

@@ -9,7 +9,7 @@ use varek_policy::{Origin, Role, RuleId, Verdict};
 
 use crate::approval::Effect;
 use crate::decision::named;
-use crate::redact::{redact, redact_object};
+use crate::redact::{redact, redact_object, redact_str};
 use crate::{Decision, DecisionRecord, Policy, Reason, action_named, display_safe};
 
 /// Calls, not records: a folded record counts for all of its repeats.
@@ -47,6 +47,8 @@ pub struct Refusal {
     pub flags: u32,
     pub verdict: Verdict,
     pub reason: String,
+    /// What the proxy or the resolver added, where the rules are not the cause. Redacted, but not escaped.
+    pub why: Option<String>,
     /// The deciding rule, and its layer.
     pub rule: Option<(Role, Origin)>,
     /// For a stream that does not carry its rules.
@@ -67,6 +69,11 @@ impl Refusal {
 
     /// One line, safe to print: the rule and where it stands, or else the reason.
     pub fn cause(&self) -> String {
+        let why = self.why.as_ref().map(|why| format!(": {}", display_safe(why)));
+        self.rule_or_reason() + &why.unwrap_or_default()
+    }
+
+    fn rule_or_reason(&self) -> String {
         let Some((_, rule)) = &self.rule else {
             let reason = match Reason::from_name(&self.reason) {
                 Some(Reason::DefaultDenyUnknown) => "no rule allows it".into(),
@@ -87,8 +94,22 @@ impl Refusal {
             _ => "",
         };
         let cause = format!("{}{line}: {}{because}{outcome}", rule.file, rule.text);
-        varek_policy::printable(&redact(cause.as_bytes()))
+        // A rule's options name a credential and its header, and would pass for their values.
+        let is_option = |word: &&str| word.starts_with("credential=") || word.starts_with("header=");
+        let words = Vec::from_iter(cause.split(' '));
+        let parts = words.chunk_by(|one, other| is_option(one) == is_option(other)).map(|words| {
+            let text = words.join(" ");
+            if is_option(&words[0]) { text } else { redact_str(&text).into_owned() }
+        });
+        varek_policy::printable(Vec::from_iter(parts).join(" ").as_bytes())
     }
+}
+
+/// The sentence of a refusal by the rules only repeats its object and its rule.
+fn telling<'a>(why: Option<&'a str>, reason: &str) -> Option<&'a str> {
+    let is_plain =
+        |reason| matches!(reason, Reason::PolicyMatch | Reason::DefaultDenyUnknown | Reason::OutsidePlan);
+    why.filter(|_| !Reason::from_name(reason).is_some_and(is_plain) && !reason.starts_with("approval_"))
 }
 
 #[derive(Clone, Debug)]
@@ -111,6 +132,7 @@ struct Key<'a> {
     writes: bool,
     verdict: Verdict,
     reason: &'a str,
+    why: Option<&'a str>,
     rule: Option<(Role, &'a Origin)>,
     policy_line: Option<u32>,
     enforced: bool,
@@ -147,6 +169,7 @@ impl Refusals {
                 writes: record.flags & flags::WRITING != 0,
                 verdict: record.verdict,
                 reason: &record.reason,
+                why: telling(record.why.as_deref(), &record.reason),
                 rule: origin(policy, record.subject, record.rule, record.enforced),
                 policy_line: record.policy_line(),
                 enforced: record.enforced,
@@ -170,6 +193,7 @@ impl Refusals {
             writes: decision.flags & flags::WRITING != 0,
             verdict: decision.verdict,
             reason: decision.reason.name(),
+            why: telling(decision.traffic.and_then(|it| it.why.as_deref()), decision.reason.name()),
             rule,
             policy_line: rule.map(|(_, origin)| origin.line).filter(|&line| line > 0),
             enforced: decision.enforced,
@@ -193,6 +217,7 @@ impl Refusals {
                 flags,
                 verdict: key.verdict,
                 reason: key.reason.into(),
+                why: key.why.map(|why| redact_str(why).into()),
                 rule: key.rule.map(|(role, origin)| (role, origin.clone())),
                 policy_line: key.policy_line,
                 enforced: key.enforced,

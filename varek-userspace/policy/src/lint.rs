@@ -5,7 +5,7 @@ use std::fmt;
 use rustc_hash::FxHashSet;
 
 use crate::links::as_path;
-use crate::{HostName, Kind, Origin, Rule, Token, Verb, printable};
+use crate::{HostName, Kind, MCP_RESPONSE, Origin, Rule, Token, Verb, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Severity {
@@ -40,6 +40,7 @@ pub fn lint(rules: &[Rule]) -> Vec<Warning> {
     let judged = rules.iter().filter(|rule| !rule.origin.is_built_in()).filter_map(|rule| {
         let (severity, message) = match rule.kind {
             Kind::Name => by_name(rule, reaches_addresses),
+            Kind::Mcp => by_method(rule),
             Kind::Path | Kind::Exec | Kind::Unix => ineffective(rule)
                 .map(|message| (Severity::Ineffective, message))
                 .or_else(|| Some((Severity::Surprising, surprising(rule, &named)?))),
@@ -55,6 +56,15 @@ fn by_name(rule: &Rule, reaches_addresses: bool) -> Option<(Severity, String)> {
     let message = "a name never reaches this host; write 127.0.0.1 or [::1]";
     (rule.verb == Verb::Allow && is_local && !reaches_addresses)
         .then(|| (Severity::Ineffective, message.into()))
+}
+
+/// MCP's other methods all have a `/`.
+fn by_method(rule: &Rule) -> Option<(Severity, String)> {
+    let is_foreign =
+        |method: &&str| !method.contains('/') && !["initialize", "ping", MCP_RESPONSE].contains(method);
+    let method = rule.mcp_method().filter(is_foreign)?;
+    let severity = if rule.verb == Verb::Deny { Severity::Ineffective } else { Severity::Surprising };
+    Some((severity, format!("MCP has no method `{method}`; for a tool, write `tools/call {method}`")))
 }
 
 fn ineffective(rule: &Rule) -> Option<String> {

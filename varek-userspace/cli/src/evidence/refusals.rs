@@ -118,6 +118,7 @@ fn as_json(group: &Refusal) -> Value {
         "subagent": group.subject,
         "verdict": group.verdict.to_string(),
         "reason": group.reason,
+        "why": group.why,
         "enforced": group.enforced,
         "policy_line": group.policy_line,
         "rule": rule,

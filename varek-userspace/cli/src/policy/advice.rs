@@ -15,7 +15,7 @@ impl Adviser {
         Ok(Self(Solver::new(Arc::new(outer_bounds(request, layers)?))))
     }
 
-    /// `--rule '...'`, ready to paste into a shell. `None` for credentials, for what the keystone or a ceiling
+    /// `--rule '...'`, ready to paste into a shell unless it is for DNS. `None` for credentials, for what the keystone or a ceiling
     /// refuses, and for refusals that no rule decides.
     pub fn rule_to_allow(&self, refusal: &Refusal) -> Option<String> {
         let by_rules =
@@ -24,7 +24,9 @@ impl Adviser {
         let (action, object) =
             (action_named(&refusal.action)?, refusal.named.as_ref().unwrap_or(&refusal.object));
         let probe = Probe::of_call(action, object, refusal.flags)?;
+        let by_name = || "name the host that it looked up, as in --rule 'allow host NAME:443'".into();
         self.option_for(&probe, refusal.subject.as_deref())
+            .map(|option| if probe.is_name_lookup() { by_name() } else { option })
             .filter(|_| by_rules && by_policy && !is_marked(action, object))
     }
 

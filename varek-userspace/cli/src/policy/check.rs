@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 use serde_json::json;
 use varek_checker::check_table;
-use varek_policy::{Effective, Layer, Role, Severity, lint};
+use varek_policy::{Effective, Kind, Layer, Role, Severity, lint};
 use varek_solver::{Solver, check_expectations, compile, place, shadowed};
 
 use super::selection::Subject;
@@ -100,7 +100,17 @@ fn warnings(policy: &Effective) -> Vec<String> {
 
 fn shadows(layer: &Layer) -> Vec<String> {
     let origin = |index: u32| &layer.rules[index as usize].origin;
-    let own = shadowed(layer).into_iter().filter(|found| !origin(found.rule).is_built_in());
+    // A deny whose only use is to refuse queries has lost the requests that it was written for.
+    let mut as_written = layer.clone();
+    let requests = as_written.rules.iter_mut().filter(|rule| rule.kind == Kind::Request);
+    requests.for_each(|rule| rule.patterns.truncate(1));
+    let mut found = shadowed(layer);
+    if as_written != *layer {
+        found.extend(shadowed(&as_written));
+        found.sort_by_key(|found| found.rule);
+        found.dedup_by_key(|found| found.rule);
+    }
+    let own = found.into_iter().filter(|found| !origin(found.rule).is_built_in());
     own.map(|found| match found.by {
         Some(by) => format!("{} is shadowed by {}", cite(origin(found.rule)), cite(origin(by))),
         None => format!("{} matches nothing that a call can name", cite(origin(found.rule))),

@@ -1,10 +1,11 @@
 //! `varek policy suggest`.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
-use varek_evidence::{Event, Ground, Policy, Reader, Reason, Record, display_path};
+use varek_evidence::{DecisionRecord, Event, Ground, Policy, Reader, Reason, Record, display_path};
 use varek_policy::{Draft, Probe, Request, Role, Store, Verdict, assemble};
 use varek_solver::Solver;
 
@@ -38,40 +39,36 @@ impl Args {
 fn draft(stream: &Path) -> anyhow::Result<String> {
     let mut reader = Reader::open(stream)?;
     let (mut started, mut refused, mut redacted, mut confined) = (None, 0, 0, 0);
+    let (mut looked_up, mut has_own_dns) = (HashSet::new(), false);
     while let Some(entry) = reader.read()? {
         match (&entry.record, &mut started) {
             (Record::Event(start), None) if start.name == "run_start" => {
                 started = Some(begin(start, entry.policy)?)
             }
-            (Record::Decision(record), Some((draft, secrets))) => {
-                let reason = Reason::from_name(&record.reason);
-                let is_exempt = reason.is_some_and(|reason| reason.ground() == Ground::Exempt);
-                let call = record
-                    .known_action()
-                    .filter(|_| !is_exempt || reason == Some(Reason::BootstrapExecAllow));
-                let call = call.and_then(|action| {
-                    let named = record.named();
-                    Some((
-                        action,
-                        Probe::of_call(action, named.as_deref().unwrap_or(record.object()), record.flags)?,
-                    ))
-                });
-                match call {
-                    _ if !record.allowed() => refused += 1,
-                    _ if record.subject != 0 => confined += 1,
-                    Some((action, _)) if record.redacted && is_marked(action, record.object()) => {
-                        redacted += 1
-                    }
-                    Some((action, probe)) => {
+            (Record::Event(question), _) if question.name == "dns_question" => {
+                let is_answered = question.text("answer") == Some("addresses");
+                looked_up.extend(question.text("name").filter(|_| is_answered).map(String::from));
+            }
+            (Record::Decision(record), Some((draft, secrets))) => match record.known_action() {
+                _ if !record.allowed() => refused += 1,
+                _ if record.subject != 0 => confined += 1,
+                _ if needs_no_rule(record) => {}
+                Some(action) if record.redacted && is_marked(action, record.object()) => redacted += 1,
+                Some(action) => {
+                    let objects = objects(record, &looked_up);
+                    for probe in
+                        objects.iter().filter_map(|object| Probe::of_call(action, object, record.flags))
+                    {
+                        has_own_dns |= probe.is_name_lookup();
                         draft.add(
                             action,
                             &probe,
                             secrets.decide(&probe.question()).verdict == Verdict::Unsatisfied,
                         );
                     }
-                    None => {}
                 }
-            }
+                None => {}
+            },
             _ => {}
         }
     }
@@ -87,7 +84,27 @@ fn draft(stream: &Path) -> anyhow::Result<String> {
             crate::say(format_args!("{count} calls {why}, and are left out of the draft"));
         }
     }
+    if has_own_dns {
+        crate::say(
+            "the run asked a name server itself, so the draft allows any lookup, and addresses in place of names; \
+             to draft names, repeat it with `--dry-run --rule 'proxy on'`",
+        );
+    }
     Ok(draft.text())
+}
+
+fn needs_no_rule(record: &DecisionRecord) -> bool {
+    let reason = Reason::from_name(&record.reason);
+    reason.is_some_and(|reason| reason.ground() == Ground::Exempt && reason != Reason::BootstrapExecAllow)
+}
+
+/// Names share addresses, so a connect stands for each of its names that the run has looked up.
+fn objects(record: &DecisionRecord, looked_up: &HashSet<String>) -> Vec<Vec<u8>> {
+    let Some(first) = record.named() else { return vec![record.object().to_vec()] };
+    let port = &first[record.names[0].len()..];
+    let used = record.names.iter().filter(|name| looked_up.contains(*name));
+    let used = Vec::from_iter(used.map(|name| [name.as_bytes(), port].concat()));
+    if used.is_empty() { vec![first] } else { used }
 }
 
 /// An empty draft for the run, and the denies that every draft starts with.

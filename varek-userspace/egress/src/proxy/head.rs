@@ -64,7 +64,7 @@ impl Head {
             _ => None,
         };
         let (name, port) = host.ok_or_else(|| {
-            Refusal::new(Reason::MalformedRequest, "the request needs one Host, with a name")
+            Refusal::new(Reason::MalformedRequest, "the request needs one Host, with a name and no final dot")
         })?;
         Ok(Some(Self { length, method: method.into(), target: target.into(), name, port, framing }))
     }

@@ -8,6 +8,7 @@ use hyper::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap};
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 use varek_evidence::Reason;
+use varek_policy::MCP_RESPONSE;
 
 use crate::refusal::Refusal;
 use crate::{McpCall, sha256};
@@ -72,14 +73,13 @@ fn message(body: &[u8]) -> Result<(String, String, Option<String>), Refusal> {
     let Value::Object(mut message) = parsed.map_err(malformed)? else {
         return Err(malformed("it must be one object, not a batch"));
     };
-    let [version, id, method, params] = ["jsonrpc", "id", "method", "params"].map(|key| message.remove(key));
-    let method = match (version, method) {
-        (Some(version), Some(Value::String(method))) if version == "2.0" && message.is_empty() => method,
-        _ => {
-            return Err(malformed(
-                "it must be a JSON-RPC 2.0 request or notification, with no other members",
-            ));
-        }
+    let [version, id, method, params, result, error] =
+        ["jsonrpc", "id", "method", "params", "result", "error"].map(|key| message.remove(key));
+    let is_strict = version.is_some_and(|version| version == "2.0") && message.is_empty();
+    let method = match (method, result.iter().chain(&error).count()) {
+        (Some(Value::String(method)), 0) if is_strict && method != MCP_RESPONSE => method,
+        (None, 1) if is_strict && id.is_some() && params.is_none() => MCP_RESPONSE.into(),
+        _ => return Err(malformed("it must be one JSON-RPC 2.0 message, with no other members")),
     };
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"_./-".contains(&byte);
     if !(1..=128).contains(&method.len()) || !method.bytes().all(plain) {

@@ -13,7 +13,7 @@ use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use varek_checker::{Call, Certified};
 use varek_evidence::Reason;
-use varek_policy::{Layers, Question, Role, mcp_object, request_object};
+use varek_policy::{Layers, MCP_RESPONSE, Question, Role, Rule, mcp_object, request_object};
 
 use super::body::{Limit, Tally, Upload};
 use super::dial::{Reach, Server};
@@ -68,8 +68,12 @@ impl Link {
         server: Server<Box<dyn Stream>>,
     ) -> hyper::Result<(Self, impl Future<Output = hyper::Result<()>>)> {
         let mut builder = hyper::client::conn::http1::Builder::new();
-        let (sender, connection) =
-            builder.preserve_header_case(true).handshake(TokioIo::new(server.stream)).await?;
+        // Clients forgive these, and the head that they get is written anew.
+        builder
+            .allow_obsolete_multiline_headers_in_responses(true)
+            .allow_spaces_after_header_name_in_responses(true);
+        builder.preserve_header_case(true);
+        let (sender, connection) = builder.handshake(TokioIo::new(server.stream)).await?;
         Ok((Self(sender), connection.with_upgrades()))
     }
 
@@ -197,7 +201,8 @@ impl Inspection<'_> {
         }
         // Which rule's limit holds is not known until the call has been read.
         let own = layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
-        let bytes = own.filter_map(|rule| rule.options.max_body).fold(mcp::DEFAULT_MAX_BODY, u64::max);
+        let bytes =
+            own.clone().filter_map(|rule| rule.options.max_body).fold(mcp::DEFAULT_MAX_BODY, u64::max);
         let limit = Limit { bytes, source: "the policy".into() };
         limit.check(upload.claimed.load(Ordering::Relaxed))?;
         upload.limit = Some(limit);
@@ -209,6 +214,13 @@ impl Inspection<'_> {
             return Err(mcp::malformed("it has trailers"));
         }
         let mut call = mcp::read(url, &head.headers, &held.0)?;
+        // It is no call, so no wildcard was meant to cover it.
+        let names_responses =
+            |rule: &Rule| rule.options.url.as_deref() == Some(url) && rule.mcp_method() == Some(MCP_RESPONSE);
+        if call.method == MCP_RESPONSE && !own.clone().any(names_responses) {
+            let why = format!("an answer to the server's own request needs `allow mcp {url} {MCP_RESPONSE}`");
+            return Err(Refusal::new(Reason::MalformedRequest, why));
+        }
         call.content_sha256 = self.visit.shared.rules().has_asks().then(|| mcp::content_sha256(&held.0));
         draft.decision.resolved = mcp_object(url, &call.method, &call.name);
         draft.decision.mcp = Some(call);

@@ -106,7 +106,10 @@ impl Session {
         };
         let mut allowed = match self.decide(&mut draft, request).await {
             Ok(allowed) => allowed,
-            Err(refusal) => return Ok(refusal_reply(&self.visit.refuse(draft.clone(), refusal), &draft)),
+            Err(refusal) => {
+                self.name_server(&mut draft);
+                return Ok(refusal_reply(&self.visit.refuse(draft.clone(), refusal), &draft));
+            }
         };
         let (request, limit, _underway) =
             (&mut allowed.request, allowed.limit.take(), allowed.underway.clone());
@@ -126,6 +129,11 @@ impl Session {
         };
         let mut response = match link.send(allowed).await {
             Ok(response) => response,
+            Err(error) if error.is_parse() => {
+                let why = format!("the reply of {} cannot be read: {error}", self.reach);
+                let refusal = Refusal::bad_gateway(Reason::UnsupportedCall, why);
+                return Ok(refusal_reply(&self.visit.refuse(draft.clone(), refusal), &draft));
+            }
             Err(error) => {
                 let cut = error.source().and_then(|cause| cause.downcast_ref::<Refusal>());
                 return cut.map(|refusal| refusal_reply(refusal, &draft)).ok_or(error);
@@ -146,12 +154,25 @@ impl Session {
         Ok(response.map(|incoming| Either::Left(Download { incoming, _underway })))
     }
 
+    /// A request that is refused before it has an object would otherwise not say where it was going.
+    fn name_server(&self, Draft { decision, .. }: &mut Draft) {
+        let start = decision.target.find(' ').map_or(0, |space| space + 1);
+        if decision.resolved.is_empty() && matches!(decision.target[start..].chars().next(), None | Some('/'))
+        {
+            decision.target.insert_str(start, &format!("{}://{}", self.scheme(), self.reach));
+        }
+    }
+
+    fn scheme(&self) -> &'static str {
+        if self.tls { "https" } else { "http" }
+    }
+
     async fn decide(&self, draft: &mut Draft, request: Request<Incoming>) -> Result<Allowed, Refusal> {
         let screened = lock(&self.findings.heads).pop_front();
         let (sent, claimed) = screened.ok_or_else(|| ambiguous("it lies inside another request"))??;
         draft.decision.target = format!("{} {}", sent.method, sent.target);
         let (mut head, incoming) = request.into_parts();
-        let scheme = if self.tls { "https" } else { "http" };
+        let scheme = self.scheme();
         let target = self.own_target(&sent, &head, scheme)?;
         head.uri = Uri::try_from(target)
             .map_err(|_| Refusal::new(Reason::MalformedRequest, "the target is not a path"))?;

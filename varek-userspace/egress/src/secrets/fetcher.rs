@@ -74,9 +74,9 @@ impl Fetcher {
             let target =
                 format!("{}{}", uri.path(), uri.query().map(|it| format!("?{it}")).unwrap_or_default());
             let request = client.request("GET", &target).header("accept", "application/json");
-            self.log
-                .iter()
-                .try_for_each(|log| log.send(Event::Fetch { url: format!("{origin}{}", uri.path()) }))?;
+            if let Some(log) = &self.log {
+                log.send(Event::Fetch { url: format!("{origin}{}", uri.path()) })?;
+            }
             let reply = client.send(request, String::new()).await?;
             match reply.status {
                 StatusCode::OK => Ok((reply.body.to_vec(), reply.is_from_special)),

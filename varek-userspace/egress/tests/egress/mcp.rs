@@ -215,3 +215,31 @@ fn a_call_cannot_ride_on_another_method() {
     assert_eq!(status("DELETE /mcp", ""), 200);
     server.received_only(&["/mcp"]);
 }
+
+#[test]
+fn an_answer_to_the_server_passes_only_under_a_rule_that_names_it() {
+    let (server, answer) = (Server::https(), r#"{"jsonrpc":"2.0","id":1,"result":{}}"#);
+    let start = |method| {
+        Setup::new().start(&policy(
+            "inspect",
+            &[&server],
+            &format!("allow mcp https://api.test:PORT/mcp {method}"),
+        ))
+    };
+    assert!(post(&start("*"), &server, JSON, answer).text().contains("/mcp rpc.response"));
+    let run = start("rpc.response");
+    for member in [r#""error":{}"#, r#""params":{}"#, r#""method":"ping""#, r#""Method":"ping""#] {
+        assert_eq!(
+            post(&run, &server, JSON, &answer.replace(r#""id""#, &format!(r#"{member},"id""#))).status(),
+            403
+        );
+    }
+    for call in [READ, &READ.replace("tools/call", "rpc.response")] {
+        assert_eq!(post(&run, &server, JSON, call).status(), 403);
+    }
+    server.received_only(&[]);
+    for answer in [answer, &answer.replace("result", "error")] {
+        assert_eq!(post(&run, &server, JSON, answer).text(), answer);
+        assert!(run.allowed("mcp_allowed").resolved.ends_with("#rpc.response#"));
+    }
+}

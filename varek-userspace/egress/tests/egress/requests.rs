@@ -394,3 +394,20 @@ fn a_reload_ends_the_requests_that_it_no_longer_allows() {
     assert_eq!([&mut socket, &mut stream, &mut upload].map(Client::is_closed), [true; 3]);
     assert_eq!([kept.get("/a"), idle.get("/b")].map(|reply| reply.unwrap().status()), [200; 2]);
 }
+
+#[test]
+fn a_reply_that_clients_forgive_passes_and_a_broken_one_is_explained() {
+    let server = Server::start(trusted(), |request, wire| {
+        let headers = match request.word(1) {
+            "/many" => "A: b\r\n".repeat(200),
+            "/folded" => "A: b\r\n c\r\n".into(),
+            "/spaced" => "A : b\r\n".into(),
+            _ => "no colon\r\n".into(),
+        };
+        say(wire, format!("HTTP/1.1 200 OK\r\n{headers}Content-Length: 0\r\n\r\n"))
+    });
+    let run = inspecting(&server, EVERYTHING);
+    let get = |target| run.inspected("api.test", &server).get(target).unwrap().status();
+    assert_eq!(["/many", "/folded", "/spaced", "/broken"].map(get), [502, 200, 200, 502]);
+    assert!(run.refused("unsupported_call").detail.unwrap().contains("cannot be read"));
+}

@@ -67,8 +67,8 @@ pub(super) enum Route {
     Plain,
     Named(Vec<String>),
     Proxy,
-    /// Refused, whatever the rules say.
-    Nowhere,
+    /// The address was made up for this name, and leads only to the proxy.
+    Nowhere(String),
     /// Answered as the run's own network would, which has no route. Nothing was sent, so nothing is recorded.
     Inside,
 }
@@ -82,7 +82,11 @@ impl Request<'_> {
         let Holders { names, is_synthetic, is_in_kernel } = egress.holders(to.ip(), by_number);
         let is_proxied = doors.proxied_ports.contains(&to.port());
         if is_synthetic {
-            return if is_proxied && socket.is_stream() { Route::Proxy } else { Route::Nowhere };
+            return if is_proxied && socket.is_stream() {
+                Route::Proxy
+            } else {
+                Route::Nowhere(names.concat())
+            };
         }
         let dial = Question::Dial { address: to, names: &names };
         if is_proxied {
@@ -173,6 +177,17 @@ impl Request<'_> {
             let _ = egress.announce_asker(socket.as_fd(), self.visitor());
             Ok(Reply::Value(0))
         })
+    }
+
+    /// Refuses in the name's own words, by the rules if they do.
+    pub(super) fn refuse_name(&self, name: &str, to: SocketAddr) -> Errno {
+        let (target, object) = (to.to_string(), format!("{name}:{}", to.port()));
+        let question = Question::Host { name, port: to.port() };
+        let claims = [Claim::new(Action::Connect, target.as_bytes(), object.as_bytes(), question)];
+        match self.try_permit(&claims, ()) {
+            Ok(_) => self.refuse(&claims[0], Reason::UnsupportedCall),
+            Err(refusal) => self.refuse_with(&refusal),
+        }
     }
 
     pub(super) fn refuse_connect(&self, to: SocketAddr, reason: Reason) -> Errno {

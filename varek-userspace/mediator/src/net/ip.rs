@@ -86,7 +86,8 @@ impl Request<'_> {
             Route::Named(names) => return self.on_named_address(Action::Connect, (to, &names), socket, dial),
             Route::Proxy => return self.hand_to_proxy(socket, to),
             Route::Inside if home.is_some() => return Err(Errno::ENETUNREACH),
-            Route::Inside | Route::Nowhere => return Err(self.refuse_connect(to, Reason::UnsupportedCall)),
+            Route::Inside => return Err(self.refuse_connect(to, Reason::UnsupportedCall)),
+            Route::Nowhere(name) => return Err(self.refuse_name(&name, to)),
         }
         if !self.is_for_hooks(Question::Connect(to)) {
             return self.on_address(Action::Connect, to, socket, dial);

@@ -35,6 +35,11 @@ impl Probe {
         })
     }
 
+    /// Whether it goes to a name server, which would carry any data out and hide the hosts that were wanted.
+    pub fn is_name_lookup(&self) -> bool {
+        matches!(self, Self::Connect(address) if address.port() == 53)
+    }
+
     /// `O_TMPFILE` is decided on its folder with a final `/`.
     fn is_nameless_file(&self) -> bool {
         matches!(self, Self::Open { path, .. } if path.len() > 1 && path.ends_with(b"/"))

@@ -1,4 +1,4 @@
-//! What a layer's rules imply on this host: their spellings through links, and lookups on the way to them.
+//! What a layer's rules imply on this host: their spellings through links and escapes, and lookups on the way to them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -51,6 +51,11 @@ pub fn derive(
             if !rule.patterns.contains(&pattern) {
                 rule.patterns.push(pattern);
             }
+        }
+        if (rule.verb, rule.kind) == (Verb::Deny, Kind::Request) {
+            let mut others = Vec::from_iter(rule.patterns.iter().flat_map(super::escapes::spellings));
+            others.retain(|pattern| !rule.patterns.contains(pattern));
+            rule.patterns.append(&mut others);
         }
         if rule.may_allow() && names_files(&rule) {
             for start in

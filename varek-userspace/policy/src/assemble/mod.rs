@@ -4,6 +4,7 @@ mod asks;
 mod bounds;
 mod derive;
 mod egress;
+mod escapes;
 mod held;
 mod keystone;
 mod subjects;

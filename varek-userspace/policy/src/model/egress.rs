@@ -84,6 +84,9 @@ pub fn request_object(method: &str, scheme: &str, host: &str, port: u16, target:
     format!("{method} {scheme}://{host}:{port}{target}")
 }
 
+/// Stands for the method of a client's answer to its MCP server. JSON-RPC reserves names that start with `rpc.`.
+pub const MCP_RESPONSE: &str = "rpc.response";
+
 /// What [`crate::Question::Mcp`] takes. `url` is a rule's [`crate::Options::url`]; a call without a name has "".
 /// A `#` within a part is escaped, or a name could pass for the end of its method.
 pub fn mcp_object(url: &str, method: &str, name: &str) -> String {

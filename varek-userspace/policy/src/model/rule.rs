@@ -68,7 +68,7 @@ pub struct Rule {
     pub verb: Verb,
     pub kind: Kind,
     /// The rule covers an object that any of these matches whole. The first is the constant as written; others
-    /// are its forms through symbolic links, or further pieces of a port range.
+    /// are its forms through symbolic links or URL escapes, or further pieces of a port range.
     pub patterns: Vec<Pattern>,
     /// Path rules only.
     pub flags: FlagTest,
@@ -89,6 +89,13 @@ impl Rule {
     /// Whether it is an `allow` or an `ask`.
     pub fn may_allow(&self) -> bool {
         self.verb == Verb::Allow || self.options.ask
+    }
+
+    /// The method of an MCP rule, if it has no wildcard.
+    pub fn mcp_method(&self) -> Option<&str> {
+        let start = self.patterns.first().filter(|_| self.kind == Kind::Mcp)?.literal_start();
+        let [_, method, _] = Vec::from_iter(start.splitn(3, |&byte| byte == b'#'))[..] else { return None };
+        str::from_utf8(method).ok()
     }
 
     /// The host of a name rule that is no wildcard.

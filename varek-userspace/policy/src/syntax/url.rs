@@ -84,7 +84,7 @@ pub fn check_target(target: &str) -> Result<(), String> {
         let digits = text.split('%').skip(1).map(|rest| hex::decode(rest.get(..2)?).ok()?.pop());
         digits.collect()
     };
-    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-._~/\\".contains(byte);
+    let is_plain = |byte: &u8| byte.is_ascii_alphanumeric() || b"-._~\\".contains(byte);
     let problem = if !path.starts_with('/') {
         "needs a path; write `/**` for every one"
     } else if !target.bytes().all(|byte| byte.is_ascii_graphic()) {
@@ -95,8 +95,10 @@ pub fn check_target(target: &str) -> Result<(), String> {
         "has an empty, `.` or `..` segment"
     } else if escapes(target).is_none() {
         "has a `%` without two hex digits"
+    } else if escapes(path).is_some_and(|bytes| bytes.contains(&b'/')) {
+        "escapes `/`; a host that needs this, as npm's registry does, takes `proxy passthrough host NAME`"
     } else if escapes(path).is_some_and(|bytes| bytes.iter().any(is_plain)) {
-        "escapes `/`, `\\` or a character that needs no escape"
+        "escapes `\\` or a character that needs no escape"
     } else {
         return Ok(());
     };

@@ -286,3 +286,36 @@ fn a_denied_name_must_be_known_only_ahead_of_a_block_that_could_hold_it() {
     let ceiling = "deny host a.test\nallow host 0.0.0.0/0";
     assert_eq!([needs(ceiling, "ask host 10.0.0.0/8"), needs(ceiling, "allow host b.test")], ["a.test", ""]);
 }
+
+#[test]
+fn a_denied_path_stays_denied_however_it_is_escaped() {
+    let host = Host::new();
+    let long = "%C3%A9".repeat(600);
+    let denied =
+        ["/%40corp/**", "/v1/*:delete", "/caf%C3%A9", "/a,b,c,d,e,f=g", "/find?a=1", &format!("/{long}")];
+    let denies = denied.map(|path| format!("deny request * https://a.com{path}\n")).concat();
+    let allows = "allow request * https://a.com/**\nallow request * https://a.com/**?**";
+    let policy = assemble(&host.with_policy(&format!("proxy inspect\n{denies}{allows}"))).unwrap();
+    let lines = |word, paths: &str| {
+        String::from_iter(
+            paths.split_whitespace().map(|path| format!("{word} request GET https://a.com{path}\n")),
+        )
+    };
+    let refused = format!(
+        "/@corp/x /%40corp/x?q /v1/m:delete /v1/m%3Adelete /v1/m%3adelete?q /caf%c3%a9 /caf%C3%a9
+         /a%2cb,c%2Cd,e%2Cf%3dg /a,b,c,d,e,f=g /find?a=1 /{}",
+        long.to_lowercase()
+    );
+    let allowed = "/corp/x /%24corp/x /v1/m%3Bdelete /caf%c3%a8 /a,b,c,d,e,f /find?a%3D1";
+    expect(&Checker::new(policy.enforced), (lines("no", &refused) + &lines("yes", allowed)).trim());
+}
+
+#[test]
+fn a_tool_in_the_place_of_a_method_is_pointed_out() {
+    let notices = |words: &str| {
+        let policy = format!("proxy inspect\ndeny mcp https://a.com/mcp {words}");
+        assemble(&Host::new().with_policy(&policy)).unwrap().notices.concat()
+    };
+    assert!(notices("erase").contains("write `tools/call erase`"));
+    assert_eq!(["tools/call erase", "ping", "*", "rpc.response"].map(notices), [""; 4]);
+}
