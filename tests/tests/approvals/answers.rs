@@ -214,9 +214,10 @@ fn a_waiting_call_keeps_its_place_through_signals_and_dies_of_a_fatal_one() {
         agent.expect("outcome -> ok 0");
 
         agent.expect("begin sh echo $$ > pid; echo x > out/never");
-        site.wait_for_ask(&run);
+        let asked = site.wait_for_ask(&run);
         agent.expect("sh kill $(cat pid) -> ok 0\noutcome -> ok signal 15");
         assert!(site.has("out/new") && !site.has("out/never"));
+        site.varek(&["approve", asked["id"].as_str().unwrap()]).exited(1);
 
         agent.expect("begin sh echo $$ > pid; echo x > out/never");
         site.wait_for_ask(&run);
@@ -242,6 +243,7 @@ fn a_flood_of_asks_is_cut_off_and_a_reload_or_revocation_settles_those_that_wait
         site.wait_for_ask(&run);
         site.varek(&["revoke", &run.id()]).exited(0);
         agent.expect("outcome -> EACCES");
+        assert!(site.pending(&run).is_empty());
         agent.tell("exit 0");
         let ended = agent.finish();
         assert_eq!(refusals(site, &ended, "out/a"), ["approval_limit"]);

@@ -247,3 +247,31 @@ fn one_use_leaves_no_lasting_way_in() {
         site.varek(&["audit", agent.finish().log()]).exited(0);
     });
 }
+
+#[test]
+fn a_launch_is_granted_for_one_project_and_a_write_does_not_cover_a_removal() {
+    alone(|site| {
+        site.make("out/file=1 out/folder/file=1");
+        let run = unattended(site, &format!("{ASK_OUT}\nask exec /usr/bin/echo")).with_summary();
+        let mut agent = run.agent();
+        grant(site, &run, "--workspace $SITE/outside exec echo one");
+        grant(site, &run, "exec echo two");
+        site.varek(&["grant", "list"]).said(&site.expand("echo two  in $WORK"));
+        grant(site, &run, "--workspace $SITE exec echo three");
+        agent.expect(
+            "run /usr/bin/echo one -> EACCES
+             run /usr/bin/echo two -> ok 0 two
+             run /usr/bin/echo three -> ok 0 three",
+        );
+
+        grant(site, &run, "write out/folder/");
+        let write = grant(site, &run, "write out/file");
+        agent.expect("unlink out/folder/file\nunlink out/file -> EACCES");
+        grant(site, &run, "delete out/file");
+        agent.expect("unlink out/file");
+        let ended = agent
+            .finish()
+            .said(&format!("{write} did not answer a call, since it failed these checks: effect"));
+        site.varek(&["audit", ended.log()]).exited(0);
+    });
+}

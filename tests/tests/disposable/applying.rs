@@ -212,3 +212,41 @@ fn work_beside_a_live_runs_renames_is_no_conflict_and_is_kept() {
     desk.varek(&["apply"]).exited(0);
     assert_eq!(desk.shell("cat b double unrelated; stat -c %g folder"), format!("edited2\nmine\n{group}"));
 }
+
+#[test]
+fn a_file_that_the_user_removed_does_not_come_back_when_the_run_replaces_it() {
+    for replace in ["write new 2\nrename new file", "rename file backup\nwrite file 2"] {
+        let Some(desk) = any_desk() else { return };
+        desk.shell("echo 1 >file");
+        let mut agent = desk.disposable().agent();
+        agent.expect("read file");
+        desk.shell("rm file");
+        // The view still has the file that it has looked up.
+        agent.expect(replace);
+        agent.finish();
+        assert_refused(&desk, replace, "file");
+    }
+}
+
+#[test]
+fn applied_files_are_newer_than_what_was_built_meanwhile_and_keep_their_order() {
+    let Some(desk) = any_desk() else { return };
+    desk.shell("echo 1 >source");
+    let script = "echo 2 >source; sleep 0.02; echo 2 >made; touch -d 2020-01-01 dated";
+    desk.disposable().shell(script).exited(0);
+    desk.shell("cp source built");
+    desk.varek(&["apply"]).exited(0);
+    assert_eq!(desk.shell("ls -t; date -r dated +%F"), "made\nsource\nbuilt\ndated\n2020-01-01\n");
+}
+
+#[test]
+fn a_diff_takes_paths_as_git_does() {
+    let Some(desk) = any_desk() else { return };
+    desk.shell("mkdir a b");
+    desk.disposable().shell("mkdir a/new; touch a/new/x b/y").exited(0);
+    for path in ["new/x", "./new/", "../a/new", "$WORK/a/new/x", "."] {
+        let listed = desk.shell(&format!("cd a; $VAREK diff -- {path}"));
+        assert!(listed.contains("a/new/x") && !listed.contains("b/y"), "{path}: {listed}");
+    }
+    desk.varek(&["diff", "--", "x"]).exited(0).said("changed nothing at");
+}

@@ -101,3 +101,17 @@ fn what_root_applies_for_another_user_is_that_users() {
         assert_eq!(desk.shell("find . ! -user nobody; cat new/file new/made"), "./roots\n1\n3\n");
     });
 }
+
+#[test]
+fn a_change_that_filled_its_disk_can_be_discarded() {
+    if !is_root() {
+        return skip("mounting needs root");
+    }
+    let Some(desk) = any_desk() else { return };
+    desk.site.make("$STATE/disposable/");
+    let script = "mount -t tmpfs -o size=1m none $STATE/disposable
+                  run 'cat /dev/zero >big' || varek discard; run 'echo 1 >small'; varek apply";
+    let said = with_mounts(&desk, script);
+    assert!(said.contains("No space") && said.contains("discarded"), "{said}");
+    assert_eq!(desk.shell("ls"), "small\n");
+}

@@ -165,3 +165,11 @@ fn a_folder_moves_whole_or_not_at_all() {
         );
     });
 }
+
+#[test]
+fn git_clones_the_repository_that_it_works_in() {
+    as_each_user(|desk| {
+        desk.shell(&format!("{GIT}git init -q; echo 1 >file; git add file; git commit -qm one"));
+        desk.disposable().shell("git clone -q . copy; cat copy/file").exited(0).said("1\n");
+    });
+}

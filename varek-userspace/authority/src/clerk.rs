@@ -24,7 +24,12 @@ struct Errand {
 pub struct Clerk(mpsc::Sender<Errand>);
 
 impl Clerk {
-    pub fn start(store: Store, key: Option<PublicKey>, principals: Principals) -> io::Result<Self> {
+    pub fn start(
+        store: Store,
+        key: Option<PublicKey>,
+        principals: Principals,
+        workspace: String,
+    ) -> io::Result<Self> {
         let (sender, errands) = mpsc::channel::<Errand>();
         let serve = move || {
             let mut seen = Seen::new();
@@ -34,6 +39,7 @@ impl Clerk {
                     principals: &principals,
                     subagents: &query.subagents,
                     calls: &query.calls,
+                    workspace: &workspace,
                     version: version.as_deref(),
                     policy: &policy,
                     now_ns: 0,

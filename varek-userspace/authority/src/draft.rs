@@ -24,6 +24,7 @@ pub struct Draft {
     pub is_folder: bool,
     pub principal: String,
     pub subagent: Option<String>,
+    pub workspace: Option<PathBuf>,
     /// Hex digits, `current` or `absent`.
     pub version: Option<String>,
     pub from: SystemTime,
@@ -88,6 +89,8 @@ impl Draft {
         let version =
             self.version.as_ref().map(|given| self.version_of(&resource, given, &solver)).transpose()?;
         let is_asked = self.is_folder || solver.decide(&self.call.question()).asks();
+        let workspace =
+            self.workspace.map(|path| path.into_os_string().into_string().or(Err(Unfit::NotText)));
         let terms = Terms {
             varek_grant: GRANT_FORMAT,
             id: String::new(),
@@ -96,6 +99,7 @@ impl Draft {
             effect: self.effect,
             resource,
             arguments,
+            workspace: workspace.transpose()?,
             version,
             policy: policy_digest(&policy.sha256, policy.written()),
             not_before,

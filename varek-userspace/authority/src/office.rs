@@ -5,8 +5,10 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use varek_evidence::approval::{ANSWERED_EVENT, ASKED_EVENT, Approval, Asked, Principals, policy_digest};
-use varek_evidence::{Policy, PublicKey, Reason};
+use varek_evidence::approval::{
+    ANSWERED_EVENT, ASKED_EVENT, Approval, Asked, Check, Principals, policy_digest,
+};
+use varek_evidence::{Policy, PublicKey, Reason, to_json};
 use varek_policy::cite;
 
 use crate::clerk::Clerk;
@@ -51,6 +53,7 @@ pub struct Setup {
     /// Finds the key under which grants must verify. Most runs never need it.
     pub key: Box<dyn Fn() -> Option<PublicKey> + Send + Sync>,
     pub principals: Principals,
+    pub workspace: String,
     /// How long a call waits for a person. With none, only grants answer.
     pub patience: Duration,
     pub witness: Arc<dyn Witness>,
@@ -67,6 +70,8 @@ struct State {
     queue: Queue,
     /// `None` while the policy has no `ask` rule.
     open: Option<Open>,
+    /// Of the last call that no grant answered, the grant that came nearest and the checks that it failed.
+    nearest_miss: Option<(String, Vec<Check>)>,
 }
 
 #[derive(Clone)]
@@ -91,11 +96,11 @@ impl Office {
         let mut all =
             [&policy.layers].into_iter().chain(policy.confined.iter().map(|subject| &subject.layers));
         if all.any(|layers| layers.asks().next().is_some()) {
-            let Setup { store, key, principals, .. } = &self.setup;
+            let Setup { store, key, principals, workspace, .. } = &self.setup;
             state.open = Some(Open {
                 policy: policy.clone().into(),
                 digest: policy_digest(&policy.sha256, policy.deciding(false)).into(),
-                clerk: Clerk::start(store.clone(), key(), principals.clone())?,
+                clerk: Clerk::start(store.clone(), key(), principals.clone(), workspace.clone())?,
             });
         }
         Ok(())
@@ -122,6 +127,7 @@ impl Office {
             }
         };
         if !misses.is_empty() {
+            self.lock().nearest_miss = misses.first().cloned();
             let nearest =
                 misses.iter().take(MISSES_NAMED).map(|(id, failed)| json!({ "id": id, "failed": failed }));
             witness.event(
@@ -151,6 +157,13 @@ impl Office {
             }
             drop(self.answered.wait_timeout(state, GLANCE));
         }
+    }
+
+    /// What the user should hear at the run's end.
+    pub fn note(&self) -> Option<String> {
+        let (id, failed) = self.lock().nearest_miss.take()?;
+        let failed = to_json(&failed).replace(['[', ']', '"'], "").replace(',', ", ");
+        Some(format!("the grant {id} did not answer a call, since it failed these checks: {failed}"))
     }
 
     /// For a caller that will not be back.

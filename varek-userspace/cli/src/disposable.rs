@@ -3,13 +3,13 @@
 mod report;
 
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use varek_disposable::{Changes, Error, Patch, Piece, Store, Workspace};
+use varek_disposable::{Change, Changes, Error, Patch, Piece, Store, Workspace};
 use varek_evidence::display_path;
-use varek_policy::{Places, printable};
+use varek_policy::{Places, printable, resolve};
 use varek_warden::disposable::{Mode, open_store, readable_in};
 
 use crate::{complain, print, say, status_of};
@@ -69,7 +69,7 @@ pub struct Diff {
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
-    /// Only these files and folders, named from the workspace
+    /// Only these files and folders, named from the current folder, or from the workspace if that lies elsewhere
     #[arg(last = true, value_name = "PATH", conflicts_with = "list")]
     paths: Vec<PathBuf>,
 }
@@ -122,10 +122,7 @@ impl Diff {
         }
         let workspace = find(store, self.run)?;
         let mut changes = workspace.changes()?;
-        let wanted = Vec::from_iter(self.paths.iter().map(|path| path.strip_prefix(".").unwrap_or(path)));
-        changes
-            .list
-            .retain(|change| wanted.is_empty() || wanted.iter().any(|it| change.path.starts_with(it)));
+        keep_only(&mut changes, &self.paths, &workspace.manifest.workspace);
         if workspace.is_busy() {
             say("the run is still live, so this is its change so far");
         }
@@ -145,6 +142,23 @@ impl Diff {
             report::text(&workspace, &changes)
         })?;
         Ok(ExitCode::SUCCESS)
+    }
+}
+
+/// Without paths, all changes stay.
+fn keep_only(changes: &mut Changes, paths: &[PathBuf], top: &Path) {
+    let here =
+        std::env::current_dir().ok().filter(|here| here.starts_with(top)).unwrap_or_else(|| top.into());
+    let wanted = Vec::from_iter(paths.iter().map(|path| {
+        // The last name may be a link that changed, or exist only in the view.
+        let path = here.join(path);
+        let named = path.parent().zip(path.file_name()).map(|(folder, name)| resolve(folder).join(name));
+        named.unwrap_or_else(|| resolve(&path))
+    }));
+    let holds = |path: &PathBuf, change: &Change| top.join(&change.path).starts_with(path);
+    changes.list.retain(|change| wanted.is_empty() || wanted.iter().any(|path| holds(path, change)));
+    for path in wanted.iter().filter(|path| !changes.list.iter().any(|change| holds(path, change))) {
+        say(format_args!("the run changed nothing at {}", display_path(path)));
     }
 }
 

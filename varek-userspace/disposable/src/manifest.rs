@@ -13,6 +13,8 @@ pub struct Manifest {
     /// The first run, then each that resumed it.
     pub runs: Vec<String>,
     pub state: State,
+    /// No run wrote before this.
+    pub(crate) created: Time,
     /// When its latest run began.
     pub began: SystemTime,
     /// When a run last began or ended.

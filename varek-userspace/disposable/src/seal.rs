@@ -12,7 +12,7 @@ use crate::error::Error;
 use crate::layer::{Layer, Pair};
 use crate::record::{self, hex_path};
 use crate::tree::{Stamp, Time};
-use crate::witness::Sightings;
+use crate::witness::{Sighting, Sightings};
 use crate::workspace::Workspace;
 
 const FILE: &str = "seal.json";
@@ -112,8 +112,17 @@ impl Seal {
         if let Some(found) = self.found.get(&key) {
             return Ok(*found);
         }
-        let witnessed = self.witnessed.get(&key).copied();
-        Ok(match (witnessed.unwrap_or(pair.old), pair.new) {
+        let sighting = self.witnessed.get(&key).copied().unwrap_or(Sighting::Unclear);
+        let first_seen = match sighting {
+            Sighting::This(stamp) => Some(stamp),
+            Sighting::Nothing | Sighting::InViewAlone => None,
+            Sighting::Unclear => pair.old,
+        };
+        let was_originals = || match sighting {
+            Sighting::Unclear => layer.is_copy(&pair.path),
+            sighting => Ok(matches!(sighting, Sighting::InViewAlone)),
+        };
+        Ok(match (first_seen, pair.new) {
             // Its contents are judged one by one.
             (Some(old), Some(new))
                 if pair.stays_a_folder() && old.mode == new.mode && keeps_group(pair, &old, &new) =>
@@ -122,11 +131,8 @@ impl Seal {
             }
             (Some(old), _) if was_moved_in || self.is_late(&old) => Found::Unknown,
             (Some(old), _) => Found::This(old),
-            (None, _) if witnessed.is_some() => Found::Nothing,
-            // The original had what was copied, and has lost a name here since.
-            (None, _)
-                if pair.old_parent.is_some_and(|up| self.is_late(&up)) && layer.is_copy(&pair.path)? =>
-            {
+            // The original had what the view showed, and has lost a name here since.
+            (None, _) if pair.old_parent.is_some_and(|up| self.is_late(&up)) && was_originals()? => {
                 Found::Unknown
             }
             (None, _) => Found::Nothing,

@@ -46,6 +46,7 @@ impl Store {
             let manifest = Manifest {
                 runs: Vec::new(),
                 state: State::Kept,
+                created: began,
                 began: SystemTime::now(),
                 used: SystemTime::now(),
                 workspace: origin.workspace.into(),

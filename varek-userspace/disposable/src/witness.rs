@@ -21,7 +21,18 @@ use crate::workspace::Workspace;
 const MAX_NAMES: usize = 200_000;
 
 /// By the view's number and the path in it.
-pub(crate) type Sightings = HashMap<(usize, PathBuf), Option<Stamp>>;
+pub(crate) type Sightings = HashMap<(usize, PathBuf), Sighting>;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Sighting {
+    This(Stamp),
+    /// Neither the original nor the view had the name.
+    Nothing,
+    /// Only the view had it: it came with a renamed folder, or the original has lost it.
+    InViewAlone,
+    /// The original lacked it, and the call does not tell whether the view had it.
+    Unclear,
+}
 
 pub struct Witness {
     originals: Vec<Tree>,
@@ -54,9 +65,14 @@ impl Witness {
             Err(error) if error.is_kind(ErrorKind::NotADirectory) => Ok(None),
             found => found,
         };
-        // Any other call may be on a file that the view remembers, and the original has already lost.
-        let arrives = matches!(decision.action, Action::RenameTo | Action::LinkTo);
-        seen.extend(found.ok().filter(|found| found.is_some() || arrives).map(|found| (key, found)));
+        let sighting = match (found, decision.action) {
+            (Err(_), _) => Sighting::Unclear,
+            (Ok(Some(stamp)), _) => Sighting::This(stamp),
+            (_, Action::RenameTo | Action::LinkTo) if !decision.replaces => Sighting::Nothing,
+            (_, Action::RenameTo | Action::RenameFrom | Action::Unlink) => Sighting::InViewAlone,
+            _ => Sighting::Unclear,
+        };
+        seen.insert(key, sighting);
     }
 
     pub(crate) fn take(&self) -> Sightings {

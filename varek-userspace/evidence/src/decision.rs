@@ -74,6 +74,8 @@ pub struct Decision<'a> {
     pub argv: &'a [Vec<u8>],
     /// Whether this is the run's first launch.
     pub first: bool,
+    /// Whether a rename found its new name taken. It is not recorded.
+    pub replaces: bool,
     pub verdict: Verdict,
     /// Whether the call was let through.
     pub allowed: bool,
@@ -114,6 +116,7 @@ impl<'a> Decision<'a> {
             flags,
             argv: &[],
             first: false,
+            replaces: false,
             verdict,
             allowed,
             enforced: true,

@@ -109,6 +109,9 @@ impl<'a> Request<'a> {
             reply = interruption();
             reply.is_none() && self.run.recorder.is_open()
         });
+        if !self.run.recorder.is_open() || (reply.is_some() && self.caller.is_dying()) {
+            office.give_up(ask);
+        }
         reply
     }
 

@@ -22,12 +22,24 @@ pub struct Claim<'a> {
     /// How it fails, if not as the rules say.
     pub failure: Option<(Reason, Errno)>,
     pub content: Option<Content<'a>>,
+    /// A rename's new name is taken.
+    pub replaces: bool,
 }
 
 impl<'a> Claim<'a> {
     pub fn new(action: Action, target: &'a [u8], resolved: &'a [u8], question: Question<'a>) -> Self {
         let flags = if let Question::Open { flags, .. } = question { flags } else { 0 };
-        Self { action, target, resolved, flags, question, is_condition: false, failure: None, content: None }
+        Self {
+            action,
+            target,
+            resolved,
+            flags,
+            question,
+            is_condition: false,
+            failure: None,
+            content: None,
+            replaces: false,
+        }
     }
 
     pub fn about(self, content: Content<'a>) -> Self {

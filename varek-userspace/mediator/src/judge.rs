@@ -343,6 +343,7 @@ impl<'a> Request<'a> {
             argv,
             candidates: if let Question::Dial { names, .. } = claim.question { names } else { &[] },
             first,
+            replaces: claim.replaces,
             latency_us: self.began.elapsed().as_micros().try_into().unwrap_or(u32::MAX),
             ..Decision::new(claim.action, claim.resolved, claim.flags, verdict)
         }

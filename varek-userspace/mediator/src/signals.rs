@@ -5,6 +5,9 @@ use crate::caller::Caller;
 /// The kernel's private `-ERESTARTSYS`: run the handler, then restart under `SA_RESTART`, or else fail with `EINTR`.
 pub const RESTART_IF_ASKED: i64 = -512;
 
+/// The signals that by default do not end a process: `SIGCHLD` to `SIGURG`, and `SIGWINCH`.
+const HARMLESS: u64 = ((1 << libc::SIGURG) - (1 << (libc::SIGCHLD - 1))) | 1 << (libc::SIGWINCH - 1);
+
 /// Whether a pending signal is for the thread in question.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Waking {
@@ -23,6 +26,15 @@ impl Caller<'_> {
             return Some(Waking::Surely);
         }
         has("ShdPnd").then(|| if self.others_can_wake() { Waking::Surely } else { Waking::Perhaps })
+    }
+
+    /// Whether it has gone, or has a signal pending that will end it.
+    pub fn is_dying(&self) -> bool {
+        self.status().ok().is_none_or(|status| {
+            let set = |key| status.number(key, 16).unwrap_or(0);
+            let spared = set("SigBlk") | set("SigIgn") | set("SigCgt") | HARMLESS;
+            (set("SigPnd") | set("ShdPnd")) & !spared != 0 || status.words("State").next() == Some("Z")
+        })
     }
 
     /// Whether every other thread of the process would at once have taken a signal meant for it.

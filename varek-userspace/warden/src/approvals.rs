@@ -30,7 +30,11 @@ struct Minutes {
     is_telling: Arc<AtomicBool>,
 }
 
-pub(crate) fn open_office(request: &Request, scribe: &Arc<Scribe>) -> Result<Arc<Office>, Error> {
+pub(crate) fn open_office(
+    request: &Request,
+    workspace: String,
+    scribe: &Arc<Scribe>,
+) -> Result<Arc<Office>, Error> {
     let (run, rules) = {
         let desk = scribe.desk();
         (desk.stream.run_id().to_owned(), desk.rules.clone())
@@ -41,6 +45,7 @@ pub(crate) fn open_office(request: &Request, scribe: &Arc<Scribe>) -> Result<Arc
         store: Store::within(&request.sources.places.state_dir),
         key: Box::new(move || PublicKey::of_host(key.as_ref()?)),
         principals: Principals::new(&run, operator().uid, principal.user(), principal.spiffe_id()),
+        workspace,
         patience,
         witness: Arc::new(Minutes { scribe: scribe.clone(), tell, is_telling: Arc::default() }),
     });

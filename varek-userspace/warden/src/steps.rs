@@ -53,11 +53,12 @@ pub(crate) fn go_live(
 ) -> Result<Arc<Live>, Error> {
     start.inherited = held.iter().map(|held| Inherited::new(&held.path, held.flags)).collect();
     start.on_behalf_of = crate::identity::on_behalf_of(&request.principal);
+    let workspace = String::from_utf8_lossy(&start.workspace).into_owned();
     let mut stream = Stream::create(request.evidence.clone(), start)?;
     request.gate.iter().try_for_each(|gate| gate.record(&mut stream))?;
     let paths = || held.iter().map(|held| (held.number, held.path.clone())).collect();
     let scribe = Arc::new(Scribe::new(stream, rules.clone(), killer));
-    let office = crate::approvals::open_office(request, &scribe)?;
+    let office = crate::approvals::open_office(request, workspace, &scribe)?;
     let kernel = hooks.map(|handles| Kernel::new(handles, paths()).map(Arc::new)).transpose()?;
     let hooks = kernel.clone().map(|kernel| (kernel, ticket));
     let live = Arc::new(Live {
@@ -134,6 +135,7 @@ pub(crate) fn conclude(
     let backend = live.backend();
     notes.extend(live.egress.as_ref().and_then(|egress| egress.finish()));
     watch.finish();
+    notes.extend(live.office.note());
     notes.extend(crate::identity::notes(&live.scribe));
     notes.extend(live.monitor.notes().into_iter().chain(close(lease, live)));
     let mut desk = live.scribe.desk();

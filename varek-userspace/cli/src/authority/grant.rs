@@ -9,7 +9,7 @@ use anyhow::Context;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use varek_authority::{Draft, Listed, MAX_USES, Standing, Store};
 use varek_evidence::approval::{Effect, Terms};
-use varek_evidence::{SigningKey, display_safe, to_json, utc};
+use varek_evidence::{SigningKey, display_path, display_safe, to_json, utc};
 use varek_policy::{Access, Places, Probe, assemble};
 
 use crate::policy::{Selection, probe};
@@ -33,6 +33,9 @@ pub struct Args {
     /// Make it out to this sub-agent, in place of the agent
     #[arg(long, value_name = "NAME")]
     subagent: Option<String>,
+    /// Hold only for runs that work in or beneath this folder [default: for `exec` the current one, else any]
+    #[arg(long, value_name = "FOLDER")]
+    workspace: Option<PathBuf>,
     /// Hold only while the file has this SHA-256; or `current`, or `absent`
     #[arg(long, value_name = "HEX")]
     version: Option<String>,
@@ -117,6 +120,11 @@ impl Args {
         let (call, links) =
             probe(named.map_or(Access::Write, |&(_, access)| access), target, &self.arguments, &request)?;
         let operator = varek_warden::operator().uid;
+        // The same command does something else in another project.
+        let workspace = self.workspace.as_ref().or((effect == Effect::Exec).then_some(&request.workspace));
+        let find = |folder: &PathBuf| {
+            folder.canonicalize().with_context(|| format!("cannot find {}", display_path(folder)))
+        };
         let draft = Draft {
             effect,
             is_folder: matches!(call, Probe::Open { .. }) && target.as_encoded_bytes().ends_with(b"/"),
@@ -124,6 +132,7 @@ impl Args {
             links,
             principal: self.principal.clone().unwrap_or_else(|| format!("uid:{operator}")),
             subagent: self.subagent.clone(),
+            workspace: workspace.map(find).transpose()?,
             version: self.version.clone(),
             from: self.from.unwrap_or_else(SystemTime::now),
             lasts: self.lasts,
@@ -151,5 +160,6 @@ fn line(listed: &Listed) -> String {
     let holder = terms.subagent.iter().fold(terms.principal.clone(), |of, name| format!("{name} of {of}"));
     let call = [&terms.resource].into_iter().chain(terms.arguments.iter().flatten().skip(1));
     let call = call.fold(terms.effect.name().to_owned(), |line, word| line + " " + word);
+    let call = terms.workspace.iter().fold(call, |call, folder| format!("{call}  in {folder}"));
     display_safe(format!("{}  {spent}/{} used, {state}  {holder}  {call}", terms.id, terms.uses)) + "\n"
 }

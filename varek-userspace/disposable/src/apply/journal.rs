@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::stage;
 use super::step::{Action, Places, Step};
+use super::times::Times;
 use crate::change::Changes;
 use crate::error::{Doing, Error};
 use crate::record;
@@ -74,7 +75,7 @@ impl Journal {
                 open_stage(&stage)?.at(".gitignore".as_ref(), "write", |spot| fs::write(spot, "*\n"))?;
             }
             let places = journal.places(workspace)?;
-            journal.steps = stage::build(changes, &places)?;
+            journal.steps = stage::build(changes, &places, &Times::new(changes, workspace.manifest.created))?;
             sync(&places)?;
             journal.enter(Phase::Moving, workspace)
         };

@@ -7,6 +7,7 @@
 mod journal;
 mod stage;
 mod step;
+mod times;
 
 use std::fs::File;
 use std::path::PathBuf;

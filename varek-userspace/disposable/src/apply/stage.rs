@@ -9,13 +9,14 @@ use std::path::Path;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, SeekFrom, Timespec, Timestamps, mknodat, seek, utimensat};
 
 use super::step::{Action, Places, Step};
+use super::times::Times;
 use crate::change::{Change, Changes, SET_ID};
 use crate::error::Error;
 use crate::layer::is_folder;
 use crate::seal::keeps_group;
 use crate::tree::{Stamp, Tree};
 
-pub fn build(changes: &Changes, places: &[Places]) -> Result<Vec<Step>, Error> {
+pub fn build(changes: &Changes, places: &[Places], times: &Times) -> Result<Vec<Step>, Error> {
     let (mut removals, mut arrivals, mut adjustments) = (Vec::new(), Vec::new(), Vec::new());
     // The slot of the first name of each file that has several.
     let mut linked = HashMap::<_, String>::new();
@@ -39,7 +40,8 @@ pub fn build(changes: &Changes, places: &[Places]) -> Result<Vec<Step>, Error> {
             let first = stage.spot(first.as_ref())?;
             stage.at(slot.as_ref(), "link", |spot| fs::hard_link(&first.path, spot))?;
         } else {
-            copy(&changes.layers[*layer].upper, change, &new, stage, slot.as_ref())?;
+            let dated = Stamp { modified: times.applied(new.modified), ..new };
+            copy(&changes.layers[*layer].upper, change, &dated, stage, slot.as_ref())?;
             linked.extend((new.links > 1 && !new.is_folder()).then(|| ((layer, new.inode), slot.clone())));
         }
         let staged = stage.at(slot.as_ref(), "examine", |spot| fs::symlink_metadata(spot))?;

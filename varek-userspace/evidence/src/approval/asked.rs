@@ -19,6 +19,8 @@ pub enum Effect {
     ReadWrite,
     /// Making a symbolic link, through which later writes would go elsewhere unasked.
     Symlink,
+    /// Removing a name. Only a grant has this effect: to a person it is shown as a write, with its action.
+    Delete,
     Exec,
     Connect,
     Listen,
@@ -27,9 +29,9 @@ pub enum Effect {
 }
 
 impl Effect {
-    pub const ALL: [Self; 9] = {
+    pub const ALL: [Self; 10] = {
         use Effect::*;
-        [Read, Write, ReadWrite, Symlink, Exec, Connect, Listen, Request, Mcp]
+        [Read, Write, ReadWrite, Symlink, Delete, Exec, Connect, Listen, Request, Mcp]
     };
 
     pub const fn name(self) -> &'static str {
@@ -38,6 +40,7 @@ impl Effect {
             Self::Write => "write",
             Self::ReadWrite => "readwrite",
             Self::Symlink => "symlink",
+            Self::Delete => "delete",
             Self::Exec => "exec",
             Self::Connect => "connect",
             Self::Listen => "listen",
@@ -46,7 +49,7 @@ impl Effect {
         }
     }
 
-    /// In the words of `varek why`, to which the two other kinds of write are plain ones.
+    /// In the words of `varek why`, to which the other kinds of write are plain ones.
     pub const fn of(action: Action, word: u32) -> Self {
         match action {
             Action::Exec | Action::Map => Self::Exec,

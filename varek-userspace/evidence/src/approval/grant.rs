@@ -1,6 +1,9 @@
 //! A signed answer to an `ask`, given ahead of time, and the checks that the warden makes and the audit repeats.
 
+use std::path::Path;
+
 use serde::{Deserialize, Serialize};
+use varek_common::Action;
 use varek_policy::{Layers, Role};
 
 use super::{Asked, Effect};
@@ -35,6 +38,8 @@ pub struct Terms {
     pub resource: String,
     /// The name by which a program is launched, without its folder, and then its exact arguments.
     pub arguments: Option<Vec<String>>,
+    /// The folder in or beneath which the run must work.
+    pub workspace: Option<String>,
     /// The SHA-256 of the file, or [`ABSENT`].
     pub version: Option<String>,
     /// A [`policy_digest`].
@@ -78,6 +83,8 @@ pub struct Facts<'a> {
     /// The sub-agents between the agent and the caller, as `subagent:NAME#N`.
     pub subagents: &'a [String],
     pub calls: &'a [Asked],
+    /// As `run_start` has it.
+    pub workspace: &'a str,
     pub version: Option<&'a str>,
     pub policy: &'a str,
     pub now_ns: u64,
@@ -97,25 +104,33 @@ impl Terms {
         let arguments = Vec::from_iter(self.arguments.iter().flatten().map(|text| text.as_bytes().to_vec()));
         let object = crate::redact_object(self.action(), self.resource.as_bytes());
         *object != *self.resource.as_bytes()
-            || redact_str(&self.principal) != self.principal
+            || [&self.principal].into_iter().chain(&self.workspace).any(|text| redact_str(text) != *text)
             || crate::redact_argv(&arguments).ne(arguments.iter().map(Vec::as_slice))
     }
 
-    fn action(&self) -> varek_common::Action {
-        if self.effect == Effect::Request {
-            varek_common::Action::Request
-        } else {
-            varek_common::Action::Open
-        }
+    fn action(&self) -> Action {
+        if self.effect == Effect::Request { Action::Request } else { Action::Open }
     }
 
     fn message(&self) -> Vec<u8> {
         [DOMAIN, &to_json(self)].concat().into()
     }
 
+    fn is_for_folder(&self) -> bool {
+        self.resource.starts_with('/') && self.resource.ends_with('/')
+    }
+
+    /// A tool that replaces a file by removing it first would spend one write on the removal, and lose the file.
+    fn has_effect(&self, call: &Asked) -> bool {
+        let deletes = matches!(call.action, Action::Unlink | Action::Rmdir);
+        match self.effect {
+            Effect::Delete => deletes,
+            effect => effect.includes(call.effect) && (!deletes || self.is_for_folder()),
+        }
+    }
+
     fn names(&self, call: &Asked) -> bool {
-        let resource = self.resource.as_bytes();
-        let is_folder = resource.starts_with(b"/") && resource.ends_with(b"/");
+        let (resource, is_folder) = (self.resource.as_bytes(), self.is_for_folder());
         let same_arguments = |wanted: &Vec<String>| {
             // A program such as git or busybox does something else under another name.
             let name = call.arguments.first().and_then(|zeroth| zeroth.rsplit(|&byte| byte == b'/').next());
@@ -146,8 +161,11 @@ impl Grant {
                     && facts.key.is_some_and(|key| key.verifies(&terms.message(), &signature))
             }
             Check::Principal => terms.is_held_by(facts),
-            Check::Effect => every(&|call| terms.effect.includes(call.effect)),
-            Check::Resource => every(&|call| terms.names(call)),
+            Check::Effect => every(&|call| terms.has_effect(call)),
+            Check::Resource => {
+                let is_within = |folder: &String| Path::new(facts.workspace).starts_with(folder);
+                terms.workspace.as_ref().is_none_or(is_within) && every(&|call| terms.names(call))
+            }
             Check::Version => terms.version.is_none() || terms.version.as_deref() == facts.version,
             Check::Policy => terms.policy == facts.policy,
             Check::NotBefore => terms.not_before <= now,

@@ -15,6 +15,7 @@ const MOST_PARTS: usize = 6;
 pub struct Approvals {
     key: Option<PublicKey>,
     principals: Principals,
+    workspace: String,
     /// Made when a grant first needs it.
     policy: Option<String>,
     answers: HashMap<u64, Answer>,
@@ -29,7 +30,12 @@ impl Approvals {
         let uid = start.fields["operator"]["uid"].as_u64().and_then(|uid| uid.try_into().ok());
         let (run, spiffe_id) = (start.text("run").unwrap_or_default(), behalf["agent"]["spiffe_id"].as_str());
         let principals = uid.map(|uid| Principals::new(run, uid, user, spiffe_id)).unwrap_or_default();
-        Self { key, principals, ..Self::default() }
+        Self {
+            key,
+            principals,
+            workspace: start.text("workspace").unwrap_or_default().into(),
+            ..Self::default()
+        }
     }
 
     pub fn event(&mut self, event: &Event) -> Result<(), String> {
@@ -79,6 +85,7 @@ impl Approvals {
                     principals: &self.principals,
                     subagents: &subagents,
                     calls: std::slice::from_ref(&asked),
+                    workspace: &self.workspace,
                     version: version.as_deref(),
                     policy: self
                         .policy

@@ -74,6 +74,7 @@ fn the_audit_repeats_each_check_of_a_grant() {
         effect: Effect::Write,
         resource: "/work/out/a".into(),
         arguments: None,
+        workspace: None,
         version: Some(ABSENT.into()),
         policy: policy_digest(&rules.sha256, &rules.layers),
         not_before: 2,

@@ -29,10 +29,12 @@ type At<'a> = (BorrowedFd<'a>, &'a CStr);
 impl Request<'_> {
     /// Whether this is a rename that the kernel may be unable to do.
     pub(super) fn moves_folder_in_view(&self, old: &Entry, moved: &Status, how: u32) -> bool {
+        moved.is(libc::S_IFDIR) && how & !libc::RENAME_NOREPLACE == 0 && self.is_in_view(old)
+    }
+
+    pub(super) fn is_in_view(&self, entry: &Entry) -> bool {
         self.run.placement.renames
-            && moved.is(libc::S_IFDIR)
-            && how & !libc::RENAME_NOREPLACE == 0
-            && fstatfs(&old.folder.fd).is_ok_and(|system| system.filesystem_type() == OVERLAYFS_SUPER_MAGIC)
+            && fstatfs(&entry.folder.fd).is_ok_and(|system| system.filesystem_type() == OVERLAYFS_SUPER_MAGIC)
     }
 }
 

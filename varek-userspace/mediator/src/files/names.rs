@@ -10,6 +10,7 @@ use nix::unistd::{UnlinkatFlags, linkat, symlinkat, unlinkat};
 use varek_common::{Action, ORDINARY_NAME, flags};
 use varek_evidence::Reason;
 use varek_policy::Question;
+use varek_sys::mediate::files::Status;
 
 use super::only;
 use crate::claim::Claim;
@@ -116,13 +117,22 @@ impl Request<'_> {
         let unasked = from.and_then(|_| self.unless_asked(to));
         let claims =
             Vec::from_iter([from, Some(to), as_symlink, gaining_nothing, unasked].into_iter().flatten());
+        // Without root, a view gives the new name another inode number, at which `git clone` gives up. On `EXDEV` it
+        // copies, and a copy of a read-only file is as good.
+        let may_be_copied = file.status.mode & 0o222 == 0 && self.is_in_view(&entry);
         let is_own = !self.run.has_foreign_links(&file);
         self.ensure_waiting()?;
         let permit = self.permit(&claims, (&file, entry.at()))?;
         self.spare_host_device(&claims[0], &file.status, &file)?;
         let linked = permit.act(|(file, (folder, name))| {
             let _steady = self.run.view.keep_names();
-            let link = || linkat(AT_FDCWD, file.link().as_c_str(), folder, name, AtFlags::AT_SYMLINK_FOLLOW);
+            let link = || {
+                linkat(AT_FDCWD, file.link().as_c_str(), folder, name, AtFlags::AT_SYMLINK_FOLLOW)?;
+                if may_be_copied && Status::at(folder, name).is_ok_and(|new| new.inode != file.status.inode) {
+                    return unlinkat(folder, name, UnlinkatFlags::NoRemoveDir).and(Err(Errno::EXDEV));
+                }
+                Ok(())
+            };
             self.run.hard_links.make(file, (folder, name), is_own, link)
         });
         linked.map(Reply::zero)

@@ -11,6 +11,7 @@ use varek_evidence::Reason;
 use varek_policy::Question;
 use varek_sys::mediate::files::{self, Status};
 
+use crate::claim::Claim;
 use crate::mounts::is_within;
 use crate::request::{Reply, Request};
 use crate::resolve::Entry;
@@ -32,6 +33,7 @@ impl Request<'_> {
         let words = if exchange { [flags::EXCHANGE; 2] } else { [flags::RENAME_FROM, flags::RENAME_TO] };
         let from = self.entry_claim(Action::RenameFrom, &old_target, &old, words[0])?;
         let to = self.entry_claim(Action::RenameTo, &new_target, &new, words[1])?;
+        let to = Claim { replaces: displaced.is_some(), ..to };
         let siblings = [new.ordinary_sibling(), old.ordinary_sibling()];
         let way_back = displaced.filter(|_| exchange).map(|object| (object, to, from, &siblings[1]));
         let moves = [Some((moved, from, to, &siblings[0])), way_back];
