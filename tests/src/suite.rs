@@ -71,6 +71,11 @@ pub fn in_vm() -> bool {
     env::var_os("VAREK_TEST_VM").is_some()
 }
 
+/// Whether this is an emulated kernel, which is slow, and not all tests were asked for.
+pub fn is_brief() -> bool {
+    in_vm() && count(0, 1) == 0
+}
+
 pub fn is_root() -> bool {
     nix::unistd::geteuid().is_root()
 }

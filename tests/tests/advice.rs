@@ -1,6 +1,6 @@
 //! From a refusal to a policy that works: the closing summary, dry runs and drafts.
 
-use varek_tests::{Finished, Server, Site, in_vm, must_succeed, on_each_backend, skip};
+use varek_tests::{Finished, Server, Site, is_brief, must_succeed, on_each_backend, skip};
 
 #[test]
 fn the_summary_names_the_rule_and_its_suggestions_allow_just_what_was_refused() {
@@ -81,7 +81,7 @@ fn a_node_job_runs_clean_under_the_draft_from_its_dry_run() {
     else {
         return skip("node is not installed");
     };
-    if in_vm() && varek_tests::count(0, 1) == 0 {
+    if is_brief() {
         return skip("node starts slowly under emulation; set VAREK_TEST_FULL=1");
     }
     let job = "const fs = require('fs');

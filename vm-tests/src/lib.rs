@@ -18,6 +18,15 @@ macro_rules! needs_vm {
     };
 }
 
+/// Runs a command with the site's `etc` over the machine's, which the other tests keep.
+pub const WITH_OWN_ETC: [&str; 5] = [
+    "unshare",
+    "-m",
+    "sh",
+    "-c",
+    "mount -t overlay overlay -o lowerdir=$SITE/etc:/etc /etc && exec \"$0\" \"$@\"",
+];
+
 /// Mounts a file system at a folder of the site, until the value is dropped.
 pub struct Mount(pub PathBuf);
 

@@ -68,9 +68,7 @@ fn the_hosts_ceiling_binds_every_run_and_a_broken_one_refuses_them() {
     needs_vm!();
     on_each_backend(|site| {
         site.make("capped=secret free=text");
-        // Each run gets an /etc of its own, so the other tests keep the machine's.
-        let mount = "mount -t overlay overlay -o lowerdir=$SITE/etc:/etc /etc && exec \"$0\" \"$@\"";
-        let run = || site.run("allow path /").under(&["unshare", "-m", "sh", "-c", mount]);
+        let run = || site.run("allow path /").under(&varek_vm_tests::WITH_OWN_ETC);
         site.write(
             "$SITE/etc/varek/ceiling.policy",
             site.expand("deny path exact $WORK/capped\nuse everything\n"),

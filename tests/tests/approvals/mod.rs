@@ -4,19 +4,21 @@ mod answers;
 mod grants;
 mod kinds;
 
-use varek_tests::{Backend, Finished, Site, in_vm, skip};
+use varek_tests::{Backend, Daemon, Finished, Site, is_brief, on_each_backend, skip};
 
 const ASK_OUT: &str = "ask path $WORK/out/ write";
 
-/// Runs a test in which the backend plays no part, with a store and live runs of its own. A guest would only spend
-/// its time on starting one more daemon.
+/// Runs a test with a store and live runs of its own, for which a guest must start one more daemon.
 fn alone(test: impl Fn(&Site)) {
-    if in_vm() {
-        return skip("it is run on the host");
+    if is_brief() {
+        return skip("it is slow when emulated; set VAREK_TEST_FULL=1");
     }
-    let site = Site::with_own_state(Backend::Notify);
-    site.make("out/file= out/other=");
-    test(&site);
+    on_each_backend(|usual| {
+        let site = Site::with_own_state(usual.backend);
+        let _daemon = (site.backend == Backend::Bpf).then(|| Daemon::start(&site));
+        site.make("out/file= out/other=");
+        test(&site);
+    });
 }
 
 /// The reasons of the run's refusals of such objects, once its stream has passed the audit.

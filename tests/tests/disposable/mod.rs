@@ -8,7 +8,7 @@ mod view;
 
 use serde_json::Value;
 use varek_tests::{
-    Backend, Daemon, Finished, Launch, Site, Tree, count, in_vm, is_root, must_succeed, on_each_backend, skip,
+    Backend, Daemon, Finished, Launch, Site, Tree, is_brief, is_root, must_succeed, on_each_backend, skip,
 };
 
 const NOBODY: &str = "65534";
@@ -106,11 +106,6 @@ fn as_each_user(test: impl Fn(&Desk)) {
             test(&Desk { user: &AS_NOBODY, ..own }.another());
         }
     });
-}
-
-/// Whether this is an emulated kernel, which is slow, and not all tests were asked for.
-fn is_brief() -> bool {
-    in_vm() && count(0, 1) == 0
 }
 
 /// Says so if a test is left to the host.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use varek_tests::{in_vm, must_succeed, on_each_backend, skip, wait_until};
+use varek_tests::{is_brief, must_succeed, on_each_backend, skip, wait_until};
 
 use super::world::{World, python};
 use super::{INSPECT, MODES};
@@ -34,9 +34,9 @@ fn reaches_only_the_allowed_name(rules: &str, prepare: impl Fn(&World), trust: &
 
 /// Emulated, these take minutes.
 fn can_run(program: &str) -> bool {
-    let is_usable = !in_vm() && Path::new(program).exists();
+    let is_usable = !is_brief() && Path::new(program).exists();
     if !is_usable {
-        skip(&format!("needs {program}, and runs only outside the virtual machines"));
+        skip(&format!("needs {program}, and in a virtual machine VAREK_TEST_FULL=1"));
     }
     is_usable
 }

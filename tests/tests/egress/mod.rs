@@ -9,11 +9,11 @@ mod names;
 mod routes;
 pub mod world;
 
-use varek_tests::{Site, in_vm, on_each_backend, skip};
+use varek_tests::{Site, is_brief, on_each_backend, skip};
 
 /// For a test that costs much when emulated, and whose use of the hooks another test covers.
 fn on_the_host(test: impl Fn(&Site)) {
-    if in_vm() { skip("runs only outside the virtual machines") } else { on_each_backend(test) }
+    if is_brief() { skip("it is slow when emulated; set VAREK_TEST_FULL=1") } else { on_each_backend(test) }
 }
 
 /// Rules for each way of reaching `allowed.example.com`, with the action that decides a visit.

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use varek_tests::{Site, in_vm, is_root, on_each_backend, skip, wait_until};
+use varek_tests::{Site, is_brief, is_root, on_each_backend, skip, wait_until};
 
 use super::live::Live;
 use super::world::World;
@@ -227,8 +227,8 @@ fn a_name_that_points_at_loopback_reaches_nothing() {
 
 #[test]
 fn a_name_is_followed_when_it_moves_unless_it_rebinds_to_loopback() {
-    if in_vm() || !is_root() {
-        return skip("waits half a minute for a refresh, so it runs only once: as root, on the host");
+    if is_brief() || !is_root() {
+        return skip("waits half a minute for a refresh, so it needs root, and in a VM VAREK_TEST_FULL=1");
     }
     on_each_backend(|site| {
         let world = World::new(site);

@@ -1,6 +1,6 @@
 //! Other ways out than plain IPv4: IPv6, and a company's proxy.
 
-use varek_tests::{in_vm, on_each_backend};
+use varek_tests::{is_brief, on_each_backend};
 
 use super::world::World;
 use super::{CURL, INSPECT, MODES, PROXY, on_the_host};
@@ -12,7 +12,7 @@ fn a_name_at_an_ipv6_address_is_reached_in_each_mode_and_its_neighbour_is_not() 
         let script = "get -k https://six.example.com/hello; refused -k https://refused-six.example.com/hello
                       refused -k https://[2001:db8::11]/hello";
         // Only the first depends on the hooks, and emulation is slow.
-        let modes = if in_vm() { &MODES[..1] } else { &MODES };
+        let modes = if is_brief() { &MODES[..1] } else { &MODES };
         for &(mode, action) in modes {
             let run = world.run(&mode.replace("allowed.", "six.")).shell(&format!("{CURL}{script}"));
             let stream = world.audited(run).said("greetings").stream();

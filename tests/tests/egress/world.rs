@@ -141,7 +141,7 @@ pub fn python() -> Option<(String, String)> {
 }
 
 pub fn python_with(packages: &[&str]) -> Option<(String, String)> {
-    if varek_tests::in_vm() && varek_tests::count(0, 1) == 0 {
+    if varek_tests::is_brief() {
         skip("Python's packages take minutes to import under emulation; set VAREK_TEST_FULL=1");
         return None;
     }

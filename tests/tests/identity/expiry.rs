@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use serde_json::json;
-use varek_tests::{Agent, Backend, Launch, Site, count, in_vm, on_each_backend, skip, wait_until};
+use varek_tests::{Agent, Backend, Launch, Site, count, is_brief, on_each_backend, skip, wait_until};
 
 use super::authority::{Authority, TRUST, valid};
 use super::provider::Provider;
@@ -48,7 +48,7 @@ fn outlive<'a>(site: &'a Site, who: &str, launch: impl Fn() -> (Launch<'a>, i64)
 #[test]
 fn an_expired_svid_revokes_the_run_or_is_only_recorded() {
     on_each_backend(|site| {
-        if in_vm() && site.backend == Backend::Notify && count(0, 1) == 0 {
+        if is_brief() && site.backend == Backend::Notify {
             return skip("the host's run of this test covers `notify`");
         }
         let (root, life) = (Authority::trusted(site), time_to_start(site));

@@ -10,7 +10,7 @@ mod tokens;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use varek_tests::{Launch, Site, any_site, count, in_vm, skip};
+use varek_tests::{Launch, Site, any_site, is_brief, skip};
 
 const FAILED: i32 = 125;
 
@@ -20,7 +20,7 @@ fn now() -> i64 {
 
 /// For checks made before there is a sandbox, which an emulated kernel would only repeat slowly.
 fn host_site() -> Option<Site> {
-    if in_vm() && count(0, 1) == 0 {
+    if is_brief() {
         skip("the kernel plays no part");
         return None;
     }

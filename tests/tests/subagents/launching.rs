@@ -1,6 +1,7 @@
 //! What a confined launch must satisfy.
 
-use varek_tests::{any_site, must_succeed, on_each_backend};
+use nix::libc::{SYS_getpriority, SYS_landlock_restrict_self};
+use varek_tests::{Backend, any_site, must_succeed, on_each_backend, skip};
 
 use super::{SERVER, audited, for_whom, rules_for, with_server};
 
@@ -100,5 +101,18 @@ fn the_mcp_option_confines_a_server_under_the_baseline() {
         let run = site.run_baseline().options(&options).shell(script).exited(0);
         assert_eq!(run.stdout, "EACCES\nok servers\nagents");
         audited(site, run);
+    });
+}
+
+#[test]
+fn a_launcher_cannot_fake_a_confined_servers_landlock_domain() {
+    on_each_backend(|site| {
+        if site.backend == Backend::Bpf || !cfg!(target_arch = "x86_64") {
+            return skip("the server gets no domain here");
+        }
+        let mut agent = with_server(site, "").agent();
+        agent.expect(&format!("fake-success {SYS_getpriority}\nrun {SERVER} ping -> ok 0 ok"));
+        agent.expect(&format!("fake-success {SYS_landlock_restrict_self}\nrun {SERVER} ping -> ok signal 9"));
+        audited(site, agent.finish().said("could not be given a Landlock domain"));
     });
 }

@@ -1,7 +1,7 @@
 //! Where one run's calls come for an answer.
 
 use std::io;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -10,6 +10,7 @@ use varek_evidence::approval::{
 };
 use varek_evidence::{Policy, PublicKey, Reason, to_json};
 use varek_policy::cite;
+use varek_sys::lock;
 
 use crate::clerk::Clerk;
 use crate::queue::Queue;
@@ -89,7 +90,7 @@ impl Office {
 
     /// Voids all answers, and has waiting calls decided afresh. Call it with the warden's own ids.
     pub fn adopt(&self, policy: &Policy) -> io::Result<()> {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.queue.clear();
         state.open = None;
         self.answered.notify_all();
@@ -109,7 +110,7 @@ impl Office {
     /// Tries an earlier answer, then the grants, and then asks. `version` gives
     /// the SHA-256 of the one file concerned, if the run cannot change that unasked.
     pub fn settle(&self, caller: Caller, query: &Query, version: impl FnOnce() -> Option<String>) -> Settled {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         if let Some(settled) = state.queue.find(caller, query) {
             return settled;
         }
@@ -127,7 +128,7 @@ impl Office {
             }
         };
         if !misses.is_empty() {
-            self.lock().nearest_miss = misses.first().cloned();
+            lock(&self.state).nearest_miss = misses.first().cloned();
             let nearest =
                 misses.iter().take(MISSES_NAMED).map(|(id, failed)| json!({ "id": id, "failed": failed }));
             witness.event(
@@ -138,7 +139,7 @@ impl Office {
         if patience.is_zero() {
             return Settled::Refused(Reason::ApprovalNeeded);
         }
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         let Some(waiting) = state.queue.add(caller, query, rules_of(query, &policy), *patience) else {
             return Settled::Refused(Reason::ApprovalLimit);
         };
@@ -151,7 +152,7 @@ impl Office {
     /// Returns once there is an answer, the time is up, or `is_wanted` says that the caller has other business.
     pub fn wait(&self, ask: u64, mut is_wanted: impl FnMut() -> bool) {
         while is_wanted() {
-            let mut state = self.lock();
+            let mut state = lock(&self.state);
             if !state.queue.attend(ask) {
                 return;
             }
@@ -161,31 +162,27 @@ impl Office {
 
     /// What the user should hear at the run's end.
     pub fn note(&self) -> Option<String> {
-        let (id, failed) = self.lock().nearest_miss.take()?;
+        let (id, failed) = lock(&self.state).nearest_miss.take()?;
         let failed = to_json(&failed).replace(['[', ']', '"'], "").replace(',', ", ");
         Some(format!("the grant {id} did not answer a call, since it failed these checks: {failed}"))
     }
 
     /// For a caller that will not be back.
     pub fn give_up(&self, ask: u64) {
-        self.lock().queue.give_up(ask);
+        lock(&self.state).queue.give_up(ask);
     }
 
     pub fn waiting(&self) -> Vec<Waiting> {
-        self.lock().queue.waiting()
+        lock(&self.state).queue.waiting()
     }
 
     /// Returns the call that was answered. The answer is in the stream before any call can use it.
     pub fn answer(&self, reply: &Reply, by_uid: u32) -> Result<Waiting, String> {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         let (answer, waiting) = state.queue.answer(reply, by_uid)?;
         self.setup.witness.event(ANSWERED_EVENT, json!(answer));
         self.answered.notify_all();
         Ok(waiting)
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

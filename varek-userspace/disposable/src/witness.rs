@@ -8,10 +8,11 @@ use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use varek_common::{Action, flags};
 use varek_evidence::Decision;
+use varek_sys::lock;
 
 use crate::error::Error;
 use crate::tree::{Stamp, Tree};
@@ -57,7 +58,7 @@ impl Witness {
         else {
             return;
         };
-        let mut seen = self.seen();
+        let mut seen = lock(&self.seen);
         if seen.len() >= MAX_NAMES || seen.contains_key(&key) {
             return;
         }
@@ -76,10 +77,6 @@ impl Witness {
     }
 
     pub(crate) fn take(&self) -> Sightings {
-        std::mem::take(&mut self.seen())
-    }
-
-    fn seen(&self) -> MutexGuard<'_, Sightings> {
-        self.seen.lock().unwrap_or_else(PoisonError::into_inner)
+        std::mem::take(&mut lock(&self.seen))
     }
 }

@@ -12,6 +12,7 @@ use varek_sys::process::Mount;
 
 use crate::request::lock;
 
+#[derive(Clone)]
 pub struct Mounts {
     /// Sorted.
     own: Vec<u64>,
@@ -59,8 +60,8 @@ pub struct MountWatch(Mutex<(File, Option<Mounts>)>);
 impl MountWatch {
     /// Also returns the mounts as they are now.
     pub fn new(mountinfo: File) -> Result<(Self, Mounts)> {
-        let text = read(&mountinfo)?;
-        Ok((Self(Mutex::new((mountinfo, Some(Mounts::parse(&text)?)))), Mounts::parse(&text)?))
+        let mounts = Mounts::parse(&read(&mountinfo)?)?;
+        Ok((Self(Mutex::new((mountinfo, Some(mounts.clone())))), mounts))
     }
 
     /// Whether a mount still hangs beneath the run's root, and so did when any earlier name was read.

@@ -1,7 +1,7 @@
 //! Work that must be answered by a deadline, though it cannot be stopped.
 
+use std::sync::Mutex;
 use std::sync::mpsc::{self, SendError};
-use std::sync::{Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ impl Workers {
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
         undo: fn(T),
     ) -> Result<T, Error> {
-        let late = || self.late.lock().unwrap_or_else(PoisonError::into_inner);
+        let late = || varek_sys::lock(&self.late);
         late().retain(|(_, worker)| !worker.is_finished());
         if late().iter().any(|(other, _)| other == tenant) {
             return Err(Error::Refused(

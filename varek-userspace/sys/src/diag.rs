@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use nix::Result;
 use nix::sys::socket::{MsgFlags, recv, send};
@@ -54,7 +54,7 @@ impl Diag {
 
     /// The state and the cookie of the socket that was found.
     fn ask(&self, request: &[u8]) -> Option<(u8, u64)> {
-        let socket = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let socket = crate::lock(&self.0);
         send(socket.as_raw_fd(), request, MsgFlags::empty()).ok()?;
         // The kernel has answered by the time that `send` returns.
         let mut reply = [0; 128];

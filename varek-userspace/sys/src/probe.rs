@@ -218,13 +218,13 @@ pub fn set_up_io_uring() -> nix::Result<()> {
     Errno::result(unsafe { libc::syscall(libc::SYS_io_uring_setup, 1, parameters.as_mut_ptr()) }).map(drop)
 }
 
-/// Adds a filter to this thread that allows every call but `notified`. With `listen`, gives its listener.
-pub fn add_filter(notified: &[c_long], listen: bool) -> nix::Result<Option<std::os::fd::OwnedFd>> {
+/// Adds a filter to this thread that allows every call but `calls`, which get `action`. With `listen`, gives its listener.
+pub fn add_filter(calls: &[c_long], action: u32, listen: bool) -> nix::Result<Option<std::os::fd::OwnedFd>> {
     let step = |code: u32, jf: u8, k: u32| libc::sock_filter { code: code as u16, jt: 0, jf, k };
     let mut steps = vec![step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0)];
-    for &number in notified {
+    for &number in calls {
         steps.push(step(libc::BPF_JMP | libc::BPF_JEQ, 1, number as u32));
-        steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_USER_NOTIF));
+        steps.push(step(libc::BPF_RET, 0, action));
     }
     steps.push(step(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
     let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 use varek_tests::{Agent, must_succeed};
+use varek_vm_tests::WITH_OWN_ETC;
 
 use super::node::{Node, needs, site};
 use super::world::World;
@@ -81,4 +82,25 @@ fn containers_that_share_a_network_each_have_their_own_names_and_proxy() {
     assert!(stream.find("net.connect", "192.0.2.10:80").allowed());
     assert!(!stream.find("net.connect", "192.0.2.11:80").allowed());
     assert!(!world.log("dns.log").contains("refused"));
+}
+
+#[test]
+fn under_a_ceiling_the_nodes_name_server_counts_and_not_the_images() {
+    needs!("6.12": "crun");
+    let site = site();
+    let (node, world) = (Node::start(&site), World::new(&site));
+    node.pack("names", NAMES);
+    let mut config = node.config("names", &["/usr/bin/curl", "-fsS", "http://allowed.example.com/hello"]);
+    config["linux"]["namespaces"][4]["path"] = json!(world.network());
+    site.write("$SITE/etc/varek/ceiling.policy", "use everything");
+    let run = |nodes_server: &str| {
+        site.write("$SITE/etc/resolv.conf", format!("nameserver {nodes_server}"));
+        let (wrapped, mut command) = (node.launch("crun", "names", &config), site.command(&WITH_OWN_ETC));
+        command.arg(wrapped.get_program()).args(wrapped.get_args());
+        node.finish(command)
+    };
+    // The image names the world's server, and nothing answers at the other address.
+    run("192.0.2.10").exited(6);
+    assert_eq!(world.log("dns.log"), "");
+    run("192.0.2.53").exited(0).said("greetings");
 }

@@ -31,7 +31,11 @@ pub fn mediate(forbidden: &str, job: impl FnOnce() -> Outcome + Send) -> Outcome
     });
     thread::scope(|scope| {
         let confined = scope.spawn(move || {
-            let listener = probe::add_filter(&[SYS_openat, SYS_connect, SYS_execve], true)?;
+            let listener = probe::add_filter(
+                &[SYS_openat, SYS_connect, SYS_execve],
+                nix::libc::SECCOMP_RET_USER_NOTIF,
+                true,
+            )?;
             hand_over.send(listener.expect("a listener was asked for")).expect("the mediator is waiting");
             job()
         });

@@ -38,8 +38,11 @@ pub fn perform(words: &[&str]) -> Outcome {
         ["clone-user"] => done(probe::clone_and_reap(libc::CLONE_NEWUSER as u64, false)?),
         ["unshare-user"] => done(nix::sched::unshare(CloneFlags::CLONE_NEWUSER)?),
         ["chroot", name] => done(unistd::chroot(&*c_string(name)?)?),
-        ["filter"] => done(probe::add_filter(&[], false)?),
-        ["filter-with-listener"] => done(probe::add_filter(&[], true)?),
+        ["filter"] => done(probe::add_filter(&[], 0, false)?),
+        ["fake-success", call] => {
+            done(probe::add_filter(&[call.parse().unwrap()], nix::libc::SECCOMP_RET_ERRNO, false)?)
+        }
+        ["filter-with-listener"] => done(probe::add_filter(&[], 0, true)?),
         ["io-uring"] => done(probe::set_up_io_uring()?),
         ["trace-me"] => done(nix::sys::ptrace::traceme()?),
         ["type", letter] => done(probe::type_into(io::stdin().as_fd(), letter.as_bytes()[0])?),

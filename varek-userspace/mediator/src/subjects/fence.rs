@@ -2,7 +2,7 @@
 //!
 //! The kernel lets no process look into one outside its domain, so the others vanish from its `/proc`, even for
 //! `O_PATH` opens and `chdir`, which the mediator never sees. Only a process itself can enter a domain. So the tracer
-//! stops the program at its first system call, has it make three others, and then lets it make that one.
+//! stops the program at its first system call, has it make four others, and then lets it make that one.
 
 use std::collections::HashMap;
 
@@ -25,8 +25,16 @@ const SYSCALL_LENGTH: u64 = 2;
 enum Step {
     Launch,
     Create,
-    Restrict { ruleset: u64 },
-    Close { ruleset: u64 },
+    Restrict {
+        ruleset: u64,
+    },
+    Close {
+        ruleset: u64,
+    },
+    /// The same call as `Restrict`, which must now fail. A launcher's seccomp filter that faked the one fakes both.
+    Prove {
+        ruleset: u64,
+    },
 }
 
 struct Progress {
@@ -71,7 +79,9 @@ impl Fences {
                     process.write(attributes, &MAKE_BLOCK.to_ne_bytes())?;
                     (libc::SYS_landlock_create_ruleset, [attributes, 8, 0])
                 }
-                Step::Restrict { ruleset } => (libc::SYS_landlock_restrict_self, [ruleset, 0, 0]),
+                Step::Restrict { ruleset } | Step::Prove { ruleset } => {
+                    (libc::SYS_landlock_restrict_self, [ruleset, 0, 0])
+                }
                 Step::Close { ruleset } => (libc::SYS_close, [ruleset, 0, 0]),
             };
             (now.orig_rax, [now.rdi, now.rsi, now.rdx]) = (number.cast_unsigned(), arguments);
@@ -85,7 +95,8 @@ impl Fences {
         match (progress.step, failure) {
             (Step::Create, None) => progress.step = Step::Restrict { ruleset: now.rax },
             (Step::Restrict { ruleset }, None) => progress.step = Step::Close { ruleset },
-            (Step::Close { .. }, None) => self.forget(process.tid),
+            (Step::Close { ruleset }, None) => progress.step = Step::Prove { ruleset },
+            (Step::Prove { .. }, Some(Errno::EBADF)) => self.forget(process.tid),
             (_, failure) => return Err(failure.unwrap_or(Errno::EINVAL)),
         }
         // Back to just before the call. With no call in progress, a signal has none to restart.

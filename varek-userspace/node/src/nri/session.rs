@@ -5,7 +5,7 @@ use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
@@ -130,7 +130,7 @@ impl Session<'_> {
         kind: Kind,
         message: &impl Message,
     ) -> io::Result<()> {
-        let _turn = self.turn.lock().unwrap_or_else(PoisonError::into_inner);
+        let _turn = varek_sys::lock(&self.turn);
         Packet { connection, stream, kind, body: message.encode_to_vec() }.write(&mut { self.socket })
     }
 }

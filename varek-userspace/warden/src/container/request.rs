@@ -21,12 +21,11 @@ impl Claimed {
         let (Self { stage, order, places, .. }, began) = (self, Instant::now());
         let config::Process { user, args, cwd, .. } = &self.config.process;
         let submission = terms::submission(stage, places, order)?;
-        let mut sources = terms::sources(stage, places, order)?;
+        let (mut sources, staged) = terms::sources(stage, places, order)?;
         (sources.command, sources.workspace) = (args.iter().map(OsString::from).collect(), cwd.clone());
         (sources.uid, sources.path) = (user.uid, self.variable("PATH").unwrap_or_default());
         let groups = user.additional_gids.clone().unwrap_or_default();
         let identity = Identity { uid: user.uid, gid: user.gid, groups };
-        let staged = stage.names().map_err(Error::during("list the staged policies"))?;
         let (root, init) = (root.as_fd(), self.init.handle());
         inside::beneath(root, Some(init), inside::fix_mounts)?;
         let (mut policy, mut gate, own_server) = inside::as_user(root, init, &identity, || {

@@ -103,12 +103,12 @@ impl Stage {
     }
 
     /// What is staged, by the names that it has in the container.
-    pub fn texts(&self) -> io::Result<Texts> {
+    pub fn texts(&self, names: &Names) -> io::Result<Texts> {
         let mut texts = BTreeMap::new();
-        for (name, _) in self.names()?.0 {
-            let staged = self.bare_root().join(name.strip_prefix("/").unwrap_or(&name));
+        for (name, _) in &names.0 {
+            let staged = self.bare_root().join(name.strip_prefix("/").unwrap_or(name));
             if staged.is_file() {
-                texts.insert(name, fs::read(staged)?);
+                texts.insert(name.clone(), fs::read(staged)?);
             }
         }
         Ok(Texts(texts.into()))
@@ -220,4 +220,20 @@ fn sweep(all: &Path) {
             None => drop(Stage::hold(path)),
         }
     }
+}
+
+#[test]
+fn one_namespace_cannot_fill_the_node_with_waiting_stages() {
+    let folder = tempfile::tempdir().unwrap();
+    let places = Places::beneath(folder.path(), folder.path());
+    let create = |namespace: &str| {
+        let labels = [("namespace".into(), namespace.into())].into();
+        let plan = Some("#".repeat(MAX_WAITING_BYTES as usize / 4));
+        Stage::create(&places, &Order { labels, plan, ..Order::default() })
+    };
+    let waiting = [create("busy").unwrap(), create("busy").unwrap()];
+    assert!(create("busy").err().unwrap().to_string().contains("too many containers"));
+    create("quiet").unwrap();
+    drop(waiting);
+    create("busy").unwrap();
 }

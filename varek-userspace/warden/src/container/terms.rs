@@ -13,7 +13,7 @@ use varek_plan::{Breaker, FlowPolicy, Plan};
 use varek_policy::{Effective, Limits, Network, Placement, Places, Settings, assemble};
 use varek_sandbox::filter::Profile;
 
-use super::stage::{CEILING, POLICIES, Stage};
+use super::stage::{CEILING, Names, POLICIES, Stage};
 use super::{Order, inside};
 use crate::rules::Rules;
 use crate::table::Table;
@@ -24,7 +24,7 @@ pub fn foresee(stage: &Stage, places: &Places, order: &Order) -> Result<Effectiv
     let sources = varek_policy::Request {
         home: "/home/agent".into(),
         workspace: "/workspace".into(),
-        ..sources(stage, places, order)?
+        ..sources(stage, places, order)?.0
     };
     let root = File::open(stage.bare_root()).map_err(Error::during("open the staged policy"))?;
     let mut policy = inside::beneath(root.as_fd(), None, || read(&sources, order))?;
@@ -34,8 +34,12 @@ pub fn foresee(stage: &Stage, places: &Places, order: &Order) -> Result<Effectiv
     Ok(policy)
 }
 
-/// Lacks what only the container can say: its command, user and folders.
-pub fn sources(stage: &Stage, places: &Places, order: &Order) -> Result<varek_policy::Request, Error> {
+/// With the names of what is staged. It lacks what only the container can say: its command, user and folders.
+pub fn sources(
+    stage: &Stage,
+    places: &Places,
+    order: &Order,
+) -> Result<(varek_policy::Request, Names), Error> {
     let staged = Path::new(POLICIES);
     let policy: PathBuf = match &order.policy {
         Some(_) => staged.join("policy"),
@@ -45,7 +49,8 @@ pub fn sources(stage: &Stage, places: &Places, order: &Order) -> Result<varek_po
         None => order.policy_name.clone().into(),
     };
     let ceiling = Path::new("node").join(CEILING);
-    Ok(varek_policy::Request {
+    let names = stage.names().map_err(Error::during("list the staged policies"))?;
+    let request = varek_policy::Request {
         policy: Some(policy),
         // A profile that the command picked would not have been foreseen.
         profiles: vec![OsString::from("none")],
@@ -55,9 +60,10 @@ pub fn sources(stage: &Stage, places: &Places, order: &Order) -> Result<varek_po
         places: Places { packs_dir: staged.join("packs"), policy: None, ..places.clone() },
         protect: vec![staged.into()],
         // The container could exchange a folder for one of its own just while a file was being read.
-        texts: Some(stage.texts().map_err(Error::during("read the staged policies"))?),
+        texts: Some(stage.texts(&names).map_err(Error::during("read the staged policies"))?),
         ..Default::default()
-    })
+    };
+    Ok((request, names))
 }
 
 /// Call this beneath a root that has the staged texts.

@@ -27,7 +27,11 @@ pub fn run(command: Vec<OsString>) -> Result<()> {
     let (hand_over, listener) = mpsc::channel();
     // The filter holds for this thread and its child only.
     thread::spawn(move || {
-        let filter = varek_sys::probe::add_filter(&[libc::SYS_openat, libc::SYS_newfstatat], true);
+        let filter = varek_sys::probe::add_filter(
+            &[libc::SYS_openat, libc::SYS_newfstatat],
+            libc::SECCOMP_RET_USER_NOTIF,
+            true,
+        );
         let _ = hand_over.send(filter);
         let status = Command::new(&command[0]).args(&command[1..]).status();
         process::exit(i32::from(!status.is_ok_and(|status| status.success())))

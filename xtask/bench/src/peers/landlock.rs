@@ -30,6 +30,6 @@ pub fn exec(command: &[OsString]) -> Result<()> {
         .add_rule(PathBeneath::new(PathFd::new("/dev/null")?, AccessFs::from_file(ABI::V5)))?
         .restrict_self()?;
     // With no listener, a notified call fails.
-    varek_sys::probe::add_filter(&[nix::libc::SYS_ptrace], false)?;
+    varek_sys::probe::add_filter(&[nix::libc::SYS_ptrace], 0, false)?;
     Err(Command::new(&command[0]).args(&command[1..]).exec()).context("cannot start the command")
 }
