@@ -1,5 +1,5 @@
 image:
-  # Required: where you pushed the image that deploy/Containerfile builds.
+  # Required: where you pushed the image that deploy/Containerfile builds. It may end in a tag or a digest.
   repository: ""
   # The chart's appVersion if empty.
   tag: ""

@@ -51,7 +51,9 @@ impl Command {
         match self {
             Self::Doctor { json } => return doctor(json),
             Self::Status { json } => bytes = status(json)?.into(),
-            Self::Completions { shell } => clap_complete::generate(shell, &mut whole(), "varek", &mut bytes),
+            Self::Completions { shell } => {
+                clap_complete::generate(shell, &mut without_hidden(&whole()), "varek", &mut bytes)
+            }
             Self::Man { out: None } => clap_mangen::Man::new(whole()).render(&mut bytes)?,
             Self::Man { out: Some(folder) } => {
                 std::fs::create_dir_all(&folder).and_then(|()| clap_mangen::generate_to(whole(), &folder))?;
@@ -67,6 +69,14 @@ impl Command {
         print(&String::from_utf8(bytes)?)?;
         Ok(ExitCode::SUCCESS)
     }
+}
+
+/// The generator of completions offers hidden commands too.
+fn without_hidden(command: &clap::Command) -> clap::Command {
+    let shown = command.get_subcommands().filter(|inner| !inner.is_hide_set()).map(without_hidden);
+    let bare = clap::Command::new(&*command.get_name().to_owned().leak())
+        .about(command.get_about().cloned().unwrap_or_default());
+    bare.args(command.get_arguments().filter(|argument| !argument.is_hide_set())).subcommands(shown)
 }
 
 fn doctor(json: bool) -> anyhow::Result<ExitCode> {

@@ -25,8 +25,14 @@ use clap::Parser;
 /// The status of every command but `run` for bad input.
 const BAD_INPUT: u8 = 2;
 
+const STATUS_AND_VARIABLES: &str = "\
+`run` exits with its command's status, or 128+N for a signal; with 3, 4 or 5 from the plan gate; with 125 for a failure \
+of VAREK's own; and with 126 or 127 as a shell does. Other commands exit 0 for yes, 1 for no and 2 for bad input.
+
+VAREK_STATE_DIR moves all state, keys and sockets. VAREK_CONFIG names another varek.conf.";
+
 #[derive(Parser)]
-#[command(name = "varek", version, about)]
+#[command(name = "varek", version, about, after_long_help = STATUS_AND_VARIABLES)]
 enum Command {
     /// Run a command under a policy, and leave a signed record of what it did
     Run(Box<run::Arguments>),

@@ -42,6 +42,10 @@ pub struct Arguments {
     /// Only check that the run could start, as `varek preflight` does
     #[arg(long)]
     check_startup: bool,
+    #[arg(long, hide = true)]
+    writable_exec: bool,
+    #[arg(long, hide = true)]
+    stderr_lines: bool,
     /// The command to confine, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -103,6 +107,12 @@ struct Options {
 impl Arguments {
     pub fn execute(self) -> ExitCode {
         let (quiet, program) = (self.quiet, display_safe(self.command[0].as_bytes()));
+        for (is_given, notice) in [
+            (self.writable_exec, "--writable-exec changes nothing: exec rules say what can be launched"),
+            (self.stderr_lines, "--stderr-lines changes nothing: the agent keeps its own standard error"),
+        ] {
+            is_given.then(|| crate::say(notice));
+        }
         let status = self.options.gate.status();
         let fail = |error: String, code| {
             status.fail(&error);

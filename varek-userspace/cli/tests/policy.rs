@@ -161,3 +161,10 @@ fn diff_and_why_cover_names_requests_and_subagents() {
     );
     host.run("varek why --policy p request 'GET https://a.com/../x'", 2);
 }
+
+#[test]
+fn completions_offer_what_the_help_does() {
+    let script = Host::with(&[]).run("varek completions fish", 0);
+    assert!(["grant", "prepare", "-l dry-run"].iter().all(|word| script.contains(word)));
+    assert!(!["touch-stone", "-a \"hook\""].iter().any(|word| script.contains(word)));
+}

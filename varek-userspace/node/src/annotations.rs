@@ -5,8 +5,17 @@ use std::collections::BTreeMap;
 use crate::Error;
 
 pub const PREFIX: &str = "varek.dev/";
-/// Under these a runtime says whose container it is.
-const RUNTIME_PREFIXES: [&str; 3] = ["io.kubernetes.cri.", "io.kubernetes.pod.", "io.kubernetes.container."];
+/// Under these a runtime says whose container it is, or takes orders about how to run it.
+const RUNTIME_PREFIXES: [&str; 8] = [
+    "io.kubernetes.cri.",
+    "io.kubernetes.cri-o.",
+    "io.kubernetes.pod.",
+    "io.kubernetes.container.",
+    "seccomp-profile.kubernetes.cri-o.io/",
+    "run.oci.",
+    "module.wasm.image/",
+    "org.systemd.property.",
+];
 const MAX_NAME: usize = 253;
 
 /// The names are of objects in the pod's namespace.
@@ -29,7 +38,9 @@ impl Wishes {
         for (key, value) in annotations {
             match key.strip_prefix(PREFIX) {
                 None if RUNTIME_PREFIXES.iter().any(|prefix| key.starts_with(prefix)) => {
-                    return Err(Error::unfit("leave the io.kubernetes annotations to the runtime"));
+                    return Err(Error::unfit(
+                        "leave the runtime's own annotations, such as io.kubernetes.cri.* and run.oci.*, to the runtime",
+                    ));
                 }
                 None => {}
                 Some("policy") => policy = Some(object_name(value)?),

@@ -30,8 +30,10 @@ impl Transport {
     /// `ca.crt`.
     pub fn new(server: Option<&str>, account: &Path) -> Result<Self, Error> {
         let server = server.map(String::from).or_else(server_of_own_pod);
-        let server = server.and_then(|text| text.parse::<Authority>().ok()).filter(|it| it.port().is_some());
         let server = server.ok_or(Error::Client("the API server's HOST:PORT is not known".into()))?;
+        let server = server.parse::<Authority>().ok().filter(|it| it.port().is_some());
+        let server =
+            server.ok_or(Error::Refused("write --api-server as HOST:PORT, with no scheme".into()))?;
         let transport = Self { server, account: account.into() };
         transport.credentials().map_err(|error| Error::Client(error.to_string()))?;
         Ok(transport)

@@ -39,12 +39,32 @@ fn order_for(annotations: &BTreeMap<String, String>) -> Result<Option<Order>, Er
             desk::order(&Places::discover().map_err(refused)?.runtime_dir, subject).map(Some)
         }
         None => {
-            let name = annotations.get(&format!("{PREFIX}policy"));
-            Ok(name.map(|name| Order { policy_name: name.clone(), ..Order::default() }))
+            let mut others = annotations.clone();
+            let name = others.remove(&format!("{PREFIX}policy"));
+            if asks_for_varek(&others) {
+                return Err(refused("outside Kubernetes, the only varek.dev annotation is varek.dev/policy"));
+            }
+            Ok(name.map(|policy_name| Order { policy_name, ..Order::default() }))
         }
     }
 }
 
 fn refused(why: impl ToString) -> Error {
     Error::Refused(why.to_string())
+}
+
+#[test]
+fn a_misspelt_annotation_refuses_its_container() {
+    let order = |keys: &[&str]| {
+        let order = order_for(&keys.iter().map(|key| (key.to_string(), "app".into())).collect());
+        order.map(|order| order.map(|order| order.policy_name)).map_err(drop)
+    };
+    assert_eq!(
+        (order(&["varek.dev/policy"]), order(&["example.org/note"])),
+        (Ok(Some("app".into())), Ok(None))
+    );
+    assert_eq!(
+        (order(&["varek.dev/polcy"]), order(&["varek.dev/policy", "varek.dev/plan"])),
+        (Err(()), Err(()))
+    );
 }

@@ -40,7 +40,9 @@ impl Tree {
 
         tree.write("share/doc/varek/copyright", licences)?;
         for (files, folder) in [
-            (&["README.md", "SECURITY.md", "CHANGELOG.md", "docs"][..], "share/doc/varek"),
+            (&["README.md", "SECURITY.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs"][..], "share/doc/varek"),
+            // The manual links to these.
+            (&["--parents", "policies/baseline.policy", "deploy/helm/examples"], "share/doc/varek"),
             (&["deploy/apparmor", "deploy/grafana", "deploy/prometheus", "policies/packs"], "share/varek"),
         ] {
             fs::create_dir_all(tree.prefix.join(folder))?;

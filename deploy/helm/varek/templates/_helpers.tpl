@@ -33,8 +33,19 @@ spec:
   validationActions: [Deny]
 {{- end }}
 
+{{/* Matches the annotations that a runtime writes, or obeys. */}}
+{{- define "varek.runtimeAnnotation" -}}
+^(io[.]kubernetes[.](cri|cri-o|pod|container)[.]|seccomp-profile[.]kubernetes[.]cri-o[.]io/|run[.]oci[.]|module[.]wasm[.]image/|org[.]systemd[.]property[.])
+{{- end }}
+
+{{/* A repository that ends in a tag or a digest is whole already. */}}
 {{- define "varek.image" -}}
 {{- $repository := required "set image.repository to where you pushed the image" .Values.image.repository -}}
-image: {{ printf "%s:%s" $repository (default .Chart.AppVersion .Values.image.tag) | quote }}
+{{- if not (regexMatch ":[^/]+$" $repository) -}}
+{{- $repository = printf "%s:%s" $repository (default .Chart.AppVersion .Values.image.tag) -}}
+{{- else if .Values.image.tag -}}
+{{- fail "image.repository has a tag or a digest already; leave image.tag out" -}}
+{{- end -}}
+image: {{ quote $repository }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}

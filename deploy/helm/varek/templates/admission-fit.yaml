@@ -51,8 +51,9 @@ spec:
       message: leave hostUsers on
     - expression: object.spec.?volumes.orValue([]).all(volume, !has(volume.hostPath))
       message: use no hostPath volume
-    - expression: "!variables.annotations.exists(key, key.matches('^io[.]kubernetes[.](cri|pod|container)[.]'))"
-      message: leave the io.kubernetes annotations to the runtime
+    - expression: >-
+        !variables.annotations.exists(key, key.matches('{{ include "varek.runtimeAnnotation" . }}'))
+      message: leave the runtime's own annotations, such as io.kubernetes.cri.* and run.oci.*, to the runtime
     - expression: >-
         !has(object.spec.runtimeClassName) || object.spec.runtimeClassName in {{ toJson .Values.runtimeClasses }}
       message: leave runtimeClassName out, or have it listed in the chart's runtimeClasses

@@ -20,5 +20,10 @@ spec:
         [variables.before, variables.after].all(side, side.all(key,
           !key.startsWith('varek.dev/') || variables.before[?key] == variables.after[?key]))
       message: a pod's varek.dev annotations cannot be added, changed or removed; replace the pod
+    # One that comes before the pod is scheduled could choose another runtime. A binding does not show its pod.
+    - expression: >-
+        oldObject != null && !('varek.dev/policy' in variables.before) || variables.after.all(key,
+          key in variables.before || !key.matches('{{ include "varek.runtimeAnnotation" . }}'))
+      message: the runtime's own annotations cannot be added to a confined pod, or through a binding
 ---
 {{ include "varek.binding" (list . "immutable") }}

@@ -7,7 +7,10 @@ spec:
   failurePolicy: Fail
   matchConstraints:
     namespaceSelector:
-      matchLabels: {varek.dev/policy-required: "true"}
+      # A mistyped value must not lift the requirement.
+      matchExpressions:
+        - {key: varek.dev/policy-required, operator: Exists}
+        - {key: varek.dev/policy-required, operator: NotIn, values: ["false"]}
     resourceRules:
       - {apiGroups: [""], apiVersions: [v1], operations: [CREATE], resources: [pods]}
       - {apiGroups: [""], apiVersions: [v1], operations: [UPDATE], resources: [pods/ephemeralcontainers]}

@@ -21,6 +21,8 @@ pub struct Args {
     /// Print the layers as well
     #[arg(long)]
     explain: bool,
+    #[arg(long, hide = true)]
+    plan: Option<std::path::PathBuf>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -28,6 +30,7 @@ pub struct Args {
 
 impl Args {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
+        anyhow::ensure!(self.plan.is_none(), "to check a plan, run `varek plan check PLAN --policy FILE`");
         let policy = self.subject.selection().load()?;
         let layers = &*policy.enforced;
         let own = layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);

@@ -21,10 +21,16 @@ pub struct Args {
     /// Write the draft here instead of printing it
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+    #[arg(long = "for", hide = true)]
+    subagent: Option<String>,
 }
 
 impl Args {
     pub fn execute(self) -> anyhow::Result<ExitCode> {
+        ensure!(
+            self.subagent.is_none(),
+            "drafts leave sub-agents out; `varek refusals --for NAME` shows what one lacks"
+        );
         let text = draft(&find_log(self.log.as_deref(), None)?)?;
         match &self.output {
             Some(file) => {

@@ -25,6 +25,15 @@ fn the_chart_passes_lint_and_renders_what_is_asked_for() {
     assert!(
         bare.contains("--no-nri") && !bare.contains("privileged: true") && !bare.contains("/var/run/nri")
     );
+    let monitored = "template --api-versions=monitoring.coreos.com/v1/PodMonitor --set=daemon.enabled=false";
+    assert!(!must_succeed(&mut helm(monitored)).contains("PodMonitor"));
+    assert!(!helm("template --set=daemon.metricsAddress=::").output().unwrap().status.success());
+    must_succeed(&mut helm("template --set=daemon.metricsAddress=[::]"));
+    let version = format!(":{}", env!("CARGO_PKG_VERSION"));
+    for (image, added) in [("r.test:5000/v", &*version), ("r.test/v:1", ""), ("v@sha256:ab", "")] {
+        let rendered = must_succeed(helm("template").arg(format!("--set=image.repository={image}")));
+        assert_holds(&rendered, &format!("image: \"{image}{added}\""));
+    }
     // The DaemonSet's own pod must get past the admission policies.
     let template = cluster.daemon_set()["spec"]["template"].take();
     cluster
@@ -62,6 +71,10 @@ fn a_labelled_namespace_takes_only_confined_pods() {
     let Some(cluster) = Cluster::shared() else { return };
     cluster.namespace("free", json!({}));
     cluster.create("free", &pods::plain("plain"));
+    for (name, value) in [("waived", "false"), ("mistyped", "True")] {
+        cluster.namespace(name, json!({ "varek.dev/policy-required": value }));
+        assert_eq!(cluster.try_create(name, &pods::plain("plain")).is_ok(), value == "false");
+    }
     cluster.create(EARLY, &pods::fit("confined"));
     assert_holds(&cluster.try_create(EARLY, &pods::plain("new")).unwrap_err(), "requires VAREK");
 
@@ -95,6 +108,10 @@ fn annotations_cannot_be_changed() {
                 cluster.send(method, &format!("{at}?dryRun=All"), &change)
             };
             set("example.org/note").unwrap();
+            if !value.is_null() {
+                let is_free = pod == "plain" && method == "PATCH";
+                assert_eq!(set("io.kubernetes.cri.untrusted-workload").is_ok(), is_free, "{at}");
+            }
             assert_holds(&set("varek.dev/policy").expect_err(&at), "cannot be added, changed or removed");
         }
     }

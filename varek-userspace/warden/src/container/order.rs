@@ -117,7 +117,7 @@ pub fn stage(places: &Places, program: &Path, order: &Order, env: &[String]) -> 
 pub(super) fn explain(error: varek_daemon::Error) -> Error {
     match error {
         varek_daemon::Error::NoDaemon => Error::Unmet(
-            "this node's daemon is not running, so no container is confined; start `varek daemon`".into(),
+            "this node's daemon is not running, so this container cannot start; start `varek daemon`".into(),
         ),
         varek_daemon::Error::NoBpf(why) => Error::Unmet(format!(
             "containers need BPF-LSM, and this node cannot run it: {why}. Ask `varek doctor` for the fix"
