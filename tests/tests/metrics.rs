@@ -186,3 +186,27 @@ fn bad_messages_get_an_error_and_harm_no_run() {
     assert!(!daemon.get("/metrics").contains("passwd"));
     site.varek(&["daemon", "--no-metrics"]).exited(2).said("already serving");
 }
+
+#[test]
+fn a_daemon_without_root_counts_no_clean_run_as_an_orphan() {
+    if varek_tests::is_root() {
+        return skip("needs a user other than root");
+    }
+    let site = Site::with_own_state(Backend::Notify);
+    let daemon = Daemon::start(&site);
+    site.run("").shell("true").exited(0);
+    let mut killed = site.agent("");
+    killed.expect("ping");
+    let orphans = || {
+        daemon
+            .get("/metrics")
+            .lines()
+            .find_map(|it| it.strip_prefix("varek_runs_orphaned_total ")?.parse().ok())
+    };
+    wait_until("the second run has reported", || {
+        daemon.get("/metrics").contains("varek_runs_active{backend=\"notify\"} 1")
+    });
+    assert_eq!(orphans(), Some(0));
+    killed.signal(nix::sys::signal::Signal::SIGKILL);
+    wait_until("it is counted", || orphans() == Some(1));
+}

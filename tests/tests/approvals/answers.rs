@@ -223,6 +223,7 @@ fn a_waiting_call_keeps_its_place_through_signals_and_dies_of_a_fatal_one() {
         site.wait_for_ask(&run);
         agent.expect("sh kill -9 $(cat pid) -> ok 0\noutcome -> ok signal 9");
         wait_until("it is withdrawn", || site.pending(&run).is_empty());
+        assert_eq!(refusals(site, &agent.finish(), "out/never"), ["approval_abandoned"; 2]);
     });
 }
 

@@ -194,6 +194,7 @@ fn an_unusable_store_refuses_and_asks_nobody() {
 #[test]
 fn a_grant_that_could_never_hold_or_would_leak_is_not_issued() {
     alone(|site| {
+        site.make("everywhere->/");
         let policy = site.run(ASK_OUT).policy.unwrap().display().to_string();
         let issue = |words: &str| {
             site.varek(&[&["grant", "--policy", &policy], &*Vec::from_iter(words.split(' '))].concat())
@@ -205,6 +206,8 @@ fn a_grant_that_could_never_hold_or_would_leak_is_not_issued() {
             ("exec ./built --version absent", "without asking"),
             ("write out/file --for 0s", "lasts from"),
             ("write out/file --from 2001-01-01T00:00:00Z", "expired already"),
+            ("exec echo --workspace everywhere", "could have made the link"),
+            ("exec echo --workspace absent", "not a folder"),
             ("write out/file --uses 0", "--uses"),
             ("write out/file --subagent nobody", "no such sub-agent"),
             ("exec echo -- --password hunter2hunter2", "secret"),

@@ -229,14 +229,14 @@ fn a_file_that_the_user_removed_does_not_come_back_when_the_run_replaces_it() {
 }
 
 #[test]
-fn applied_files_are_newer_than_what_was_built_meanwhile_and_keep_their_order() {
+fn edited_files_look_newer_than_what_was_built_meanwhile_and_new_ones_do_not() {
     let Some(desk) = any_desk() else { return };
-    desk.shell("echo 1 >source");
-    let script = "echo 2 >source; sleep 0.02; echo 2 >made; touch -d 2020-01-01 dated";
+    desk.shell("touch source made dated");
+    let script = "echo 2 >source; sleep 0.02; echo 2 >made; touch new; touch -d 2020-01-01 dated";
     desk.disposable().shell(script).exited(0);
-    desk.shell("cp source built");
+    desk.shell("sleep 0.02; cp source built");
     desk.varek(&["apply"]).exited(0);
-    assert_eq!(desk.shell("ls -t; date -r dated +%F"), "made\nsource\nbuilt\ndated\n2020-01-01\n");
+    assert_eq!(desk.shell("ls -t; date -r dated +%F"), "made\nsource\nbuilt\nnew\ndated\n2020-01-01\n");
 }
 
 #[test]

@@ -42,7 +42,7 @@ fn a_changed_policy_or_place_is_refused() {
         run.shell("touch forbidden").exited(125).said("its policy has changed").said(why);
     };
     refused(resumed().options(&["--rule", "allow path /srv/"]), "`allow path /srv/`");
-    refused(resumed().options(&["--rule", "limit files 99"]), "a setting");
+    refused(resumed().options(&["--rule", "limit files 99"]), "the setting of limits");
     refused(resumed().options(&["--ceiling", "$SITE/policies/ceiling"]), "`allow path /`");
     refused(resumed().options(&["--dry-run"]), "");
     refused(desk.resumed().policy(&format!("{policy}# edited\n")), "the text of its file");

@@ -187,3 +187,27 @@ fn an_address_a_unix_socket_and_a_listener_wait_for_their_answers() {
         assert_eq!(stream.decisions().filter(|record| record.0["approval"].is_object()).count(), 3);
     });
 }
+
+#[test]
+fn a_request_that_is_given_up_is_recorded_and_a_grant_can_cover_any_query() {
+    on_the_host(|site| {
+        let world = World::new(site);
+        let (rules, url) = (INSPECT.replace("deny", "ask"), "https://allowed.example.com/private");
+        site.make("$SITE/world/www/private=confided");
+        let script = format!(
+            "curl -s {url}?page=1 & until [ -e leave ]; do sleep 0.05; done; kill $!; wait; sleep 0.3"
+        );
+        let live = start(&world, &rules, &script);
+        site.wait_for_ask(&live.launch);
+        site.write("leave", "");
+        assert_eq!(live.finish().find("net.request", "[REDACTED]").text("rule"), "approval_abandoned");
+
+        let run = world.run(&rules).options(&["--ask-timeout", "0"]);
+        let policy = run.policy.as_ref().unwrap().to_str().unwrap();
+        let grant = |words: &[&str]| site.varek(&[&["grant", "--policy", policy], words].concat());
+        grant(&["request", &format!("GET {url}?page=2")]).exited(2).said("write `?**`");
+        grant(&["mcp", url, "resources/read", "file:///x?v=1"]).exited(2).said("write `?**`");
+        grant(&["request", &format!("GET {url}?**")]).exited(0);
+        world.audited(run.shell(&format!("{}refused {url}; get {url}?page=2", super::CURL))).said("confided");
+    });
+}

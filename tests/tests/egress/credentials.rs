@@ -77,6 +77,43 @@ fn a_profile_holds_back_the_users_api_key_under_the_baseline() {
 }
 
 #[test]
+fn every_key_stays_hidden_and_works_beside_other_keys_and_the_users_own_rules() {
+    on_the_host(|site| {
+        let world = World::new(site);
+        let script = r#"env; refused https://other.example.com/absent
+                        get -H "x-api-key: $ANTHROPIC_API_KEY" https://api.anthropic.com/hello
+                        get -H "Authorization: Bearer $ANTHROPIC_AUTH_TOKEN" https://api.anthropic.com/hello
+                        curl -s -H "x-api-key: $ANTHROPIC_API_KEY" https://allowed.example.com/hello || true"#;
+        let variables = [
+            "env",
+            &format!("ANTHROPIC_API_KEY={SECRET}-1"),
+            &format!("ANTHROPIC_AUTH_TOKEN={SECRET}-2"),
+            "ANTHROPIC_BASE_URL=https://api.anthropic.com/",
+        ];
+        let own = format!(
+            "{INSPECT}deny request * https://api.anthropic.com/files/**\nallow request GET https://api.anthropic.com/**"
+        );
+        for rules in ["", &own, "use everything"] {
+            site.write("$SITE/world/web.log", "");
+            let rules = format!("deny path $SITE/world/ write\n{rules}");
+            let run = world.run(&rules).options(&["--profile", "claude"]).under(&variables);
+            let run = world.audited(run.shell(&format!("{CURL}{script}")));
+            let log = world.log("web.log");
+            let sent = Vec::from_iter(log.lines().filter(|line| line.contains(SECRET)));
+            assert!(
+                sent.len() == 2 && sent.iter().all(|line| line.starts_with("GET api.")),
+                "{rules}: {log}"
+            );
+            assert!(
+                sent[0].contains(&format!("x-api-key={SECRET}-1"))
+                    && sent[1].contains(&format!("Bearer {SECRET}-2"))
+            );
+            assert!(!run.stdout.contains(SECRET), "{rules}");
+        }
+    });
+}
+
+#[test]
 fn a_credential_comes_from_the_vault_that_secrets_conf_names() {
     on_the_host(|site| {
         let world = World::new(site);
@@ -116,10 +153,18 @@ fn a_credential_comes_from_secrets_manager_for_a_request_that_is_rightly_signed(
         run("another-key", ARN).exited(125).said("InvalidSignatureException");
         run("aws-secret-key", &format!("{ARN}x")).exited(125).said("ResourceNotFoundException");
         world.never_saw(&[SECRET]);
-        let run = world.audited(run("aws-secret-key", ARN)).said("greetings");
+        let ended = world.audited(run("aws-secret-key", ARN)).said("greetings");
         assert!(world.log("web.log").contains(&format!("Bearer {SECRET}")));
-        let seen = site.read(run.log()) + &run.stdout;
+        let seen = site.read(ended.log()) + &ended.stdout;
         assert!(!seen.contains(SECRET) && !seen.contains("aws-secret-key"));
+
+        let fields = serde_json::json!({ "token": "one-field", "password": "another-field" }).to_string();
+        site.write("$SITE/world/aws.json", serde_json::json!({ ARN: fields }).to_string());
+        run("aws-secret-key", ARN).exited(125).said("ARN#FIELD");
+        run("aws-secret-key", &format!("{ARN}#absent")).exited(125).said("no text field");
+        world.audited(run("aws-secret-key", &format!("{ARN}#token")));
+        assert!(world.log("web.log").contains("Bearer one-field"));
+        world.never_saw(&["another-field"]);
     });
 }
 

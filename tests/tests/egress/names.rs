@@ -167,8 +167,10 @@ fn no_run_starts_or_reloads_while_a_block_could_let_a_denied_name_by() {
 fn a_denied_name_that_fails_after_it_was_tried_stops_the_run_before_its_command() {
     on_the_host(|site| {
         let world = World::new(site);
-        let run = world.run("deny host fickle.example.com\nallow host 192.0.2.0/24").shell(": >started");
-        run.exited(125).said("cannot look up fickle.example.com");
+        for verb in ["deny", "ask"] {
+            let run = world.run(&format!("{verb} host fickle.{verb}.example.com\nallow host 192.0.2.0/24"));
+            run.shell(": >started").exited(125).said("cannot look up fickle.");
+        }
         assert!(!site.has("started"));
     });
 }

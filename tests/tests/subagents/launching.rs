@@ -116,3 +116,15 @@ fn a_launcher_cannot_fake_a_confined_servers_landlock_domain() {
         audited(site, agent.finish().said("could not be given a Landlock domain"));
     });
 }
+
+#[test]
+fn the_mcp_option_starts_a_node_script() {
+    if varek_tests::is_brief() || !std::path::Path::new("/usr/bin/node").exists() {
+        return skip("needs Node, and in a virtual machine VAREK_TEST_FULL=1");
+    }
+    on_each_backend(|site| {
+        site.install_script("../outside/server", "#!/usr/bin/node\nconsole.log('started')");
+        let options = ["--mcp", "tool=$SITE/outside/server"];
+        site.run_baseline().options(&options).output(&["$SITE/outside/server"]).exited(0).said("started");
+    });
+}

@@ -128,7 +128,11 @@ impl Office {
             }
         };
         if !misses.is_empty() {
-            lock(&self.state).nearest_miss = misses.first().cloned();
+            let is_beside =
+                |check: &Check| matches!(check, Check::Resource | Check::Epoch | Check::Revocation);
+            if let Some(miss) = misses.iter().find(|(_, failed)| !failed.iter().any(is_beside)) {
+                lock(&self.state).nearest_miss = Some(miss.clone());
+            }
             let nearest =
                 misses.iter().take(MISSES_NAMED).map(|(id, failed)| json!({ "id": id, "failed": failed }));
             witness.event(
@@ -167,9 +171,9 @@ impl Office {
         Some(format!("the grant {id} did not answer a call, since it failed these checks: {failed}"))
     }
 
-    /// For a caller that will not be back.
-    pub fn give_up(&self, ask: u64) {
-        lock(&self.state).queue.give_up(ask);
+    /// For a caller that will not be back. Returns what it had asked.
+    pub fn give_up(&self, ask: u64) -> Option<Query> {
+        lock(&self.state).queue.give_up(ask)
     }
 
     pub fn waiting(&self) -> Vec<Waiting> {

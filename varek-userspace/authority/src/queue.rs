@@ -149,8 +149,9 @@ impl Queue {
         })
     }
 
-    pub fn give_up(&mut self, ask: u64) {
-        self.entries.retain(|entry| entry.waiting.ask != ask);
+    pub fn give_up(&mut self, ask: u64) -> Option<Query> {
+        let at = self.entries.iter().position(|entry| entry.waiting.ask == ask)?;
+        Some(self.entries.remove(at).query)
     }
 
     pub fn waiting(&mut self) -> Vec<Waiting> {

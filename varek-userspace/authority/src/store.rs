@@ -31,7 +31,9 @@ pub enum StoreError {
     Full,
     #[error("the grant is longer than {} KiB", MAX_FILE >> 10)]
     TooLong,
-    #[error("the grant holds what looks like a secret, and would carry it into the stream")]
+    #[error(
+        "the grant holds a query or what looks like a secret, and would carry it into the stream; for any query, write `?**`"
+    )]
     Secret,
 }
 

@@ -331,7 +331,7 @@ impl Client {
     ) -> io::Result<(Reply, Vec<OwnedFd>)> {
         let mut channel = Channel::connect(&self.home.socket(), patience)?;
         // Whoever else listens there could claim to confine a run and do nothing.
-        if channel.peer()?.uid() != 0 && !matches!(request.request, Request::Report(_)) {
+        if channel.peer()?.uid() != 0 && !matches!(request.request, Request::Report(_) | Request::Close) {
             return Err(io::ErrorKind::NotFound.into());
         }
         // A busy daemon answers and hangs up without reading.

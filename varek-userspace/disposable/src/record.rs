@@ -1,7 +1,7 @@
 //! The store's own files: JSON with a format number, replaced in one step.
 
 use std::fs;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
@@ -43,9 +43,21 @@ pub fn write_durably(file: &Path, content: &impl Serialize) -> Result<(), Error>
     replace(file, content, Outlasts::PowerCut).doing("write", file)
 }
 
+/// Writes in the blocks that the file has, where there is no room for a second one.
+pub fn overwrite(file: &Path, content: &impl Serialize) -> Result<(), Error> {
+    let write = || {
+        let (text, mut held) = (text_of(content)?, fs::File::options().write(true).open(file)?);
+        held.write_all(&text).and_then(|()| held.set_len(text.len() as u64)).and_then(|()| held.sync_data())
+    };
+    write().doing("write", file)
+}
+
+fn text_of(content: &impl Serialize) -> io::Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Versioned { format: FORMAT, content })?)
+}
+
 fn replace(file: &Path, content: &impl Serialize, outlasts: Outlasts) -> io::Result<()> {
-    let text = serde_json::to_vec(&Versioned { format: FORMAT, content })?;
-    replace_file(file, &file.with_extension("new"), &text[..], 0o600, outlasts)
+    replace_file(file, &file.with_extension("new"), &text_of(content)?[..], 0o600, outlasts)
 }
 
 /// For `#[serde(with)]`: a path need not be UTF-8.

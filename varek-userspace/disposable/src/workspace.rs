@@ -146,13 +146,9 @@ impl Held {
     pub(crate) fn close(mut self, state: State) -> Result<(), Error> {
         self.workspace.manifest.state = state;
         let file = self.home.join(MANIFEST);
-        if record::write_durably(&file, &self.manifest).is_ok() {
-            return self.clear();
-        }
-        // The change itself may have filled the disk. Without its manifest, nobody takes half of it for the whole.
-        fs::remove_file(&file).doing("remove", &file)?;
-        self.clear()?;
-        record::write_durably(&file, &self.manifest)
+        // The change itself may have filled the disk.
+        record::write_durably(&file, &self.manifest).or_else(|_| record::overwrite(&file, &self.manifest))?;
+        self.clear()
     }
 
     fn note_use(&mut self) -> Result<(), Error> {

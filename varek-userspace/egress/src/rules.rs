@@ -15,9 +15,9 @@ pub struct Rules {
     subjects: Vec<(Judge, Option<Judge>)>,
     /// Every name that a rule spells out.
     pub exact_names: BTreeSet<String>,
-    /// Those of them that no rule allows.
-    pub denied_names: BTreeSet<String>,
-    /// Those that some rule denies, though another may allow them.
+    /// Those whose addresses outlast failed lookups: no rule allows them, or a block would allow what they deny.
+    pub kept_names: BTreeSet<String>,
+    /// Those that some rule denies or asks about, though another may allow them.
     pub names_in_denies: BTreeSet<String>,
     /// A port from each range that the rules tell apart.
     pub ports: BTreeSet<u16>,
@@ -72,21 +72,24 @@ impl Rules {
     pub fn new(subjects: Vec<Subject>, proxy: Option<&Proxy>) -> Self {
         let exact_names: BTreeSet<_> =
             subjects.iter().flat_map(|subject| subject.layers.exact_names()).map(String::from).collect();
-        let (mut denied_names, mut names_in_denies) = (exact_names.clone(), BTreeSet::new());
+        let (mut kept_names, mut names_in_denies) = (exact_names.clone(), BTreeSet::new());
         for rule in subjects.iter().flat_map(|subject| subject.layers.rules()) {
             let Some(name) = rule.exact_name() else { continue };
             if rule.may_allow() {
-                denied_names.remove(name);
-            } else {
+                kept_names.remove(name);
+            }
+            if rule.verb == Verb::Deny {
                 names_in_denies.insert(name.to_owned());
             }
         }
+        let ahead = subjects.iter().flat_map(|subject| subject.layers.names_denied_ahead_of_numbers());
+        kept_names.extend(ahead.map(String::from));
         let judges = |subject: Subject| (Judge::new(subject.layers), subject.enforced.map(Judge::new));
         let subjects = Vec::from_iter(subjects.into_iter().map(judges));
         let proxied = proxy.map_or(&[][..], |proxy| &proxy.ports);
         let ranges = subjects.iter().flat_map(|(judge, _)| judge.checker.port_ranges(proxied)).flatten();
         let ports = ranges.map(|ports| 1.max(*ports.start())).collect();
-        Self { subjects, exact_names, denied_names, names_in_denies, ports }
+        Self { subjects, exact_names, kept_names, names_in_denies, ports }
     }
 
     pub fn subjects(&self) -> std::ops::Range<usize> {
@@ -225,4 +228,14 @@ fn refusal(question: &Question, by: Option<(Role, &Rule)>) -> Refusal {
 
 pub fn cite(rule: &Rule) -> String {
     format!("the rule `{}`", varek_policy::cite(&rule.origin))
+}
+
+#[test]
+fn a_name_that_is_denied_ahead_of_a_block_is_kept_though_it_is_also_allowed() {
+    let kept = |last: &str| {
+        let text = format!("deny host a.test:80\nallow host a.test:443\nallow host {last}");
+        let layers = Layers(vec![varek_policy::parse_layer(Role::Policy, "test", text.as_bytes()).unwrap()]);
+        Rules::new(vec![Subject { layers, enforced: None }], None).kept_names.contains("a.test")
+    };
+    assert_eq!([kept("192.0.2.0/24"), kept("b.test")], [true, false]);
 }

@@ -94,6 +94,8 @@ reasons! {
     ApprovalNeeded => "approval_needed", Refused;
     ApprovalDenied => "approval_denied", Refused;
     ApprovalTimeout => "approval_timeout", Refused;
+    /// The caller left, or was ended, while it waited.
+    ApprovalAbandoned => "approval_abandoned", Refused;
     /// Too many calls were waiting for an answer already.
     ApprovalLimit => "approval_limit", Refused;
     GrantStoreUnreadable => "grant_store_unreadable", Refused;

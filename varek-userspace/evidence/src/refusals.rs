@@ -9,7 +9,7 @@ use varek_policy::{Origin, Role, RuleId, Verdict};
 
 use crate::approval::Effect;
 use crate::decision::named;
-use crate::redact::{redact, redact_object, redact_str};
+use crate::redact::{redact, redact_object, redact_rule, redact_str};
 use crate::{Decision, DecisionRecord, Policy, Reason, action_named, display_safe};
 
 /// Calls, not records: a folded record counts for all of its repeats.
@@ -89,19 +89,13 @@ impl Refusal {
             Some(Reason::ApprovalNeeded) => "; nobody was asked, and no grant holds",
             Some(Reason::ApprovalDenied) => "; the answer was no",
             Some(Reason::ApprovalTimeout) => "; no answer came in time",
+            Some(Reason::ApprovalAbandoned) => "; the caller did not wait for an answer",
             Some(Reason::ApprovalLimit) => "; too many calls were waiting already",
             Some(Reason::GrantStoreUnreadable) => "; the grant store is unusable, see `varek grant list`",
             _ => "",
         };
         let cause = format!("{}{line}: {}{because}{outcome}", rule.file, rule.text);
-        // A rule's options name a credential and its header, and would pass for their values.
-        let is_option = |word: &&str| word.starts_with("credential=") || word.starts_with("header=");
-        let words = Vec::from_iter(cause.split(' '));
-        let parts = words.chunk_by(|one, other| is_option(one) == is_option(other)).map(|words| {
-            let text = words.join(" ");
-            if is_option(&words[0]) { text } else { redact_str(&text).into_owned() }
-        });
-        varek_policy::printable(Vec::from_iter(parts).join(" ").as_bytes())
+        varek_policy::printable(redact_rule(&cause).as_bytes())
     }
 }
 

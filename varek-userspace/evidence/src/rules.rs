@@ -11,7 +11,7 @@ use varek_policy::{
     ByteSet, FlagTest, Kind, Layer, Layers, Options, Origin, Pattern, Role, Rule, Token, Verb,
 };
 
-use crate::redact::{redact, redact_str};
+use crate::redact::{redact, redact_rule, redact_str};
 
 #[derive(Serialize, Deserialize)]
 pub struct StoredLayer<'a> {
@@ -78,7 +78,7 @@ fn store_layer(layer: &Layer) -> StoredLayer<'_> {
             argv: store_patterns(&rule.argv),
             file: (file.replace(&origin.file) != Some(&origin.file)).then(|| redact_str(&origin.file)),
             line: origin.line,
-            text: redact_str(&origin.text),
+            text: redact_rule(&origin.text),
             because: origin.because.as_deref().map(redact_str),
             options: (rule.options != Options::default()).then_some(Cow::Borrowed(&rule.options)),
         }

@@ -9,8 +9,8 @@ use nix::Result;
 use nix::errno::Errno;
 use nix::fcntl::OFlag;
 use varek_authority::{Office, Query, Settled};
-use varek_evidence::Reason;
 use varek_evidence::approval::{ABSENT, Asked};
+use varek_evidence::{Decision, Reason};
 use varek_policy::{Question, Verdict};
 use varek_sys::mediate::files::Status;
 
@@ -92,13 +92,10 @@ impl<'a> Request<'a> {
 
     /// `None` if the call is to be decided afresh.
     pub fn await_answer(&self, office: &Office, ask: u64) -> Option<Reply> {
+        const GONE: Reply = Reply::Value(-(Errno::ESRCH as i64));
         let interruption = || {
             if self.run.pool.is_stopping() || self.ensure_waiting().is_err() {
-                // Where a signal can withdraw a call, its caller may be back.
-                if self.run.withdrawn.is_none() {
-                    office.give_up(ask);
-                }
-                return Some(Reply::Value(-(Errno::ESRCH as i64)));
+                return Some(GONE);
             }
             // The handler runs, or the signal kills. The tracer then has the call made again, and it keeps its place.
             (self.caller.waking() == Some(Waking::Surely)).then_some(Reply::Value(RESTART_IF_ASKED))
@@ -109,10 +106,32 @@ impl<'a> Request<'a> {
             reply = interruption();
             reply.is_none() && self.run.recorder.is_open()
         });
-        if !self.run.recorder.is_open() || (reply.is_some() && self.caller.is_dying()) {
+        // Where a signal can withdraw a call, its caller may be back.
+        let has_left =
+            reply.is_some_and(|it| (it == GONE && self.run.withdrawn.is_none()) || self.caller.is_dying());
+        if has_left {
+            office
+                .give_up(ask)
+                .iter()
+                .flat_map(|query| query.calls.first())
+                .for_each(|call| self.record_abandoned(call));
+        } else if !self.run.recorder.is_open() {
             office.give_up(ask);
         }
         reply
+    }
+
+    fn record_abandoned(&self, call: &Asked) {
+        self.run.recorder.record(&Decision {
+            pid: self.call.tid,
+            subject: self.actor.subject,
+            obo: &self.actor.obo,
+            argv: &call.arguments,
+            candidates: &call.names,
+            reason: Reason::ApprovalAbandoned,
+            rule: call.rules.first().copied(),
+            ..Decision::new(call.action, &call.resolved, call.flags, Verdict::Unknown)
+        });
     }
 
     /// `None` for a file that the run could change between this and its use.

@@ -69,8 +69,8 @@ fn reaching(host: &Probe) -> Result<Vec<Rule>, Error> {
 /// A key that a profile hides stands for one that the agent would have held itself, and goes to its provider alone.
 /// So the step for that host is all it needs.
 fn api_keys(layers: &Layers) -> impl Iterator<Item = Rule> {
-    allows(layers).filter(|rule| rule.origin.is_built_in()).filter_map(|rule| {
-        let name = &rule.options.credential.as_ref()?.name;
+    allows(layers).filter_map(|rule| {
+        let name = &rule.options.credential.as_ref().filter(|used| used.is_profiles)?.name;
         Some(Rule { origin: rule.origin.clone(), ..allow(Kind::Credential, name.as_bytes(), false) })
     })
 }

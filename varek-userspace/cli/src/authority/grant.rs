@@ -1,7 +1,7 @@
 //! `varek grant`.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, SystemTime};
 
@@ -10,7 +10,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use varek_authority::{Draft, Listed, MAX_USES, Standing, Store};
 use varek_evidence::approval::{Effect, Terms};
 use varek_evidence::{SigningKey, display_path, display_safe, to_json, utc};
-use varek_policy::{Access, Places, Probe, assemble};
+use varek_policy::{Access, Places, Probe, assemble, resolve, way_to};
 
 use crate::policy::{Selection, probe};
 use crate::{print, say, status_of};
@@ -121,10 +121,8 @@ impl Args {
             probe(named.map_or(Access::Write, |&(_, access)| access), target, &self.arguments, &request)?;
         let operator = varek_warden::operator().uid;
         // The same command does something else in another project.
-        let workspace = self.workspace.as_ref().or((effect == Effect::Exec).then_some(&request.workspace));
-        let find = |folder: &PathBuf| {
-            folder.canonicalize().with_context(|| format!("cannot find {}", display_path(folder)))
-        };
+        let here = (effect == Effect::Exec).then(|| resolve(&request.workspace));
+        let workspace = self.workspace.as_deref().map(real_folder).transpose()?.or(here);
         let draft = Draft {
             effect,
             is_folder: matches!(call, Probe::Open { .. }) && target.as_encoded_bytes().ends_with(b"/"),
@@ -132,7 +130,7 @@ impl Args {
             links,
             principal: self.principal.clone().unwrap_or_else(|| format!("uid:{operator}")),
             subagent: self.subagent.clone(),
-            workspace: workspace.map(find).transpose()?,
+            workspace,
             version: self.version.clone(),
             from: self.from.unwrap_or_else(SystemTime::now),
             lasts: self.lasts,
@@ -144,6 +142,18 @@ impl Args {
             say("note: no `ask` rule stops just that call; `varek why` says what decides it");
         }
         Ok(terms)
+    }
+}
+
+fn real_folder(given: &Path) -> anyhow::Result<PathBuf> {
+    match &way_to(&std::path::absolute(given)?)[..] {
+        [real] if real.is_dir() => Ok(real.clone()),
+        [link, .., real] => anyhow::bail!(
+            "an agent could have made the link {}; give --workspace {} if you mean it",
+            display_path(link),
+            display_path(real)
+        ),
+        _ => anyhow::bail!("{} is not a folder", display_path(given)),
     }
 }
 

@@ -1,6 +1,6 @@
 //! The ways in which a policy can allow more although its rules cover nothing new.
 
-use varek_policy::{Effective, Kind, Role, Rule};
+use varek_policy::{Effective, Kind, Options, Role, Rule};
 
 /// A line for each. They err towards "wider": nothing here is searched for an example.
 pub(super) fn loosened(old: &Effective, new: &Effective) -> Vec<String> {
@@ -46,7 +46,10 @@ pub(super) fn loosened(old: &Effective, new: &Effective) -> Vec<String> {
     // The first rule that holds sets the terms, so NEW's allows must be OLD's, in their order.
     let mut remaining = traffic(old);
     let mut allows = traffic(new).filter(|rule| rule.may_allow());
-    if has_any && !allows.all(|rule| remaining.any(|known| same_rules([known], [rule]))) {
+    let terms =
+        |rule: &Rule| (rule.kind, rule.patterns[0].clone(), Options { ask: false, ..rule.options.clone() });
+    if has_any && !allows.all(|rule| remaining.any(|known| known.may_allow() && terms(known) == terms(rule)))
+    {
         lines.push(
             "NEW may allow other credentials, body sizes or DNS budgets than OLD; compare those rules".into(),
         );

@@ -53,6 +53,9 @@ impl Selection {
             workspace: as_typed.unwrap_or(real),
             path: env::var_os("PATH").unwrap_or_default(),
             places: places.clone(),
+            addresses: env::vars_os()
+                .filter_map(|(name, value)| Some((name, varek_policy::url_authority(value.to_str()?).ok()?)))
+                .collect(),
             variables: env::vars_os().filter(|(_, value)| !value.is_empty()).map(|(name, _)| name).collect(),
             ..Request::default()
         })

@@ -7,12 +7,15 @@ use anyhow::Context;
 use varek_policy::quote;
 
 /// What a program needs in order to start.
-const RUNTIME: [&str; 9] = [
+const RUNTIME: [&str; 12] = [
     "path /usr/ readonly",
     "path /lib/ readonly",
     "path /lib64/ readonly",
     "path exact /etc/ld.so.cache readonly",
     "path exact /etc/localtime readonly",
+    "path exact /etc/ssl/openssl.cnf readonly",
+    "path exact /etc/pki/tls/openssl.cnf readonly",
+    "path /etc/crypto-policies/ readonly",
     "path /proc/self/ readonly",
     "path exact /dev/null",
     "path exact /dev/urandom readonly",

@@ -40,7 +40,7 @@ pub fn build(changes: &Changes, places: &[Places], times: &Times) -> Result<Vec<
             let first = stage.spot(first.as_ref())?;
             stage.at(slot.as_ref(), "link", |spot| fs::hard_link(&first.path, spot))?;
         } else {
-            let dated = Stamp { modified: times.applied(new.modified), ..new };
+            let dated = pair.old.map_or(new, |_| Stamp { modified: times.applied(new.modified), ..new });
             copy(&changes.layers[*layer].upper, change, &dated, stage, slot.as_ref())?;
             linked.extend((new.links > 1 && !new.is_folder()).then(|| ((layer, new.inode), slot.clone())));
         }

@@ -1,6 +1,7 @@
 //! The times that applied files get.
 //!
-//! With the run's own, a file would look older than what the user has built since, and `make` would pass it by.
+//! With the run's own, an edited file would look older than what the user has built from it since, and `make` would
+//! pass it by. A new file keeps its time: it may be built from a source that the user has edited since.
 
 use crate::change::Changes;
 use crate::manifest::now;

@@ -21,7 +21,7 @@ pub struct Entry {
     pub addresses: Vec<IpAddr>,
     pub failure: Option<String>,
     pub expires: Option<Instant>,
-    /// Its addresses outlast any failure, since they only refuse.
+    /// Its addresses outlast any failure, since they refuse.
     pub is_kept: bool,
     /// Some lookup has told of both families.
     pub is_known: bool,

@@ -121,7 +121,7 @@ pub async fn resolve(
             return Err(Refusal::revoked());
         }
         let found = shared.names.lookup.find(name).await.map_err(|error| error.to_string());
-        entry.is_kept = shared.rules().denied_names.contains(name);
+        entry.is_kept = shared.rules().kept_names.contains(name);
         entry.update(found, Instant::now());
         tell(shared, name, &mut entry)?;
     }

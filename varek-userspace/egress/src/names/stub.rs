@@ -110,6 +110,7 @@ enum Answer {
 async fn answer(shared: &Shared, query: &Query, asked: &mut DnsQuestion) -> Result<Answer, Refusal> {
     let name = host_name(&asked.name).filter(|_| query.query_class() == DNSClass::IN).ok_or_else(refused)?;
     let (permit, proxied) = reach(shared, &name, asked)?;
+    let proxied = proxied || shared.settings.proxy.as_ref().is_some_and(|proxy| proxy.keyed.contains(&name));
     let rules: Vec<_> = permit.rules().map(|(_, rule)| rule).collect();
     let mut note = |cost: Cost| (asked.new, asked.upstream) = (cost.new, cost.upstream);
     let v4 = match query.query_type() {

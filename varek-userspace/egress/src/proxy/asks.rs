@@ -55,27 +55,24 @@ impl Ask {
         let (ask, (waiter, mut answer)) =
             (Self { shared: shared.clone(), number, rules: shared.rules() }, oneshot::channel());
         lock(&shared.asks.waiting).insert(number, waiter);
-        shared.reporter.record(Event::Ask { number, decision })?;
-        loop {
+        shared.reporter.record(Event::Ask { number, decision: decision.clone() })?;
+        let mut waiting = Waiting { shared, decision: Some(decision) };
+        let outcome = loop {
             let answer = tokio::time::timeout(GLANCE, &mut answer).await;
             if client.is_some_and(has_hung_up) {
-                return Err(Refusal {
-                    detail: format!("{unanswered}, and the client did not wait"),
-                    ..unanswered
-                });
+                break Err(Reason::ApprovalAbandoned);
             }
             match answer {
-                Ok(Ok(Answer::Approved)) => return Ok(Some(ask)),
+                Ok(Ok(Answer::Approved)) => break Ok(Some(ask)),
                 Ok(Ok(Answer::Refused(reason))) => {
-                    return Err(Refusal {
-                        reason: Reason::from_name(&reason).unwrap_or(unanswered.reason),
-                        ..unanswered
-                    });
+                    break Err(Reason::from_name(&reason).unwrap_or(unanswered.reason));
                 }
-                Ok(Err(_)) => return Ok(None),
+                Ok(Err(_)) => break Ok(None),
                 Err(_) => {}
             }
-        }
+        };
+        waiting.decision = None;
+        outcome.map_err(|reason| Refusal { reason, ..unanswered })
     }
 
     pub fn holds(&self) -> bool {
@@ -87,6 +84,21 @@ impl Drop for Ask {
     fn drop(&mut self) {
         lock(&self.shared.asks.waiting).remove(&self.number);
         self.shared.reporter.note(Event::AskEnded(self.number));
+    }
+}
+
+/// Records a call whose connection ends while it waits, since nobody is then left to refuse it.
+struct Waiting<'a> {
+    shared: &'a Shared,
+    decision: Option<Box<Decision>>,
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        let Some(mut decision) = self.decision.take() else { return };
+        let reason = if self.shared.is_revoked() { Reason::Revoked } else { Reason::ApprovalAbandoned };
+        decision.reason = reason.name().into();
+        self.shared.reporter.note(Event::Decision(decision));
     }
 }
 

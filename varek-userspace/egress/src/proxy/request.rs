@@ -13,7 +13,7 @@ use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
 use varek_checker::{Call, Certified};
 use varek_evidence::Reason;
-use varek_policy::{Layers, MCP_RESPONSE, Question, Role, Rule, mcp_object, request_object};
+use varek_policy::{CredentialUse, Layers, MCP_RESPONSE, Question, Role, Rule, mcp_object, request_object};
 
 use super::body::{Limit, Tally, Upload};
 use super::dial::{Reach, Server};
@@ -151,20 +151,30 @@ impl Inspection<'_> {
                 "a reload made this URL an MCP server's while it waited; send it again",
             ));
         }
-        let used = permit
-            .credential()
-            .filter(|used| !used.optional || visit.shared.credentials.is_asked_for(used, &head.headers));
+        let carried = permit.credential();
+        let used = Vec::from_iter(
+            carried
+                .into_iter()
+                .flat_map(CredentialUse::with_stand_ins)
+                .filter(|used| !used.optional || visit.shared.credentials.is_asked_for(used, &head.headers)),
+        );
         if (layers.is_some() || tokens.trusts(&url))
-            && !used.is_some_and(|used| used.header.eq_ignore_ascii_case(AUTHORIZATION.as_str()))
+            && !used.iter().any(|used| used.header.eq_ignore_ascii_case(AUTHORIZATION.as_str()))
         {
             tokens.check_own(&url, &head.headers)?;
         }
-        if let Some(used) = used {
-            draft.decision.credential = Some((used.name.clone(), used.header.clone()));
+        if let Some((carried, first)) = carried.zip(used.first()) {
+            draft.decision.credential = Some((carried.name.clone(), first.header.clone()));
+            if !carried.stand_ins.is_empty() {
+                let names = Vec::from_iter(used.iter().map(|used| &*used.name));
+                draft.decision.detail = Some(format!("it carried {}", names.join(" and ")));
+            }
             if head.method == Method::TRACE {
                 return Err(Refusal::new(Reason::CredentialRefused, "TRACE would send the credential back"));
             }
-            visit.shared.credentials.substitute(used, &url, &mut head.headers, tokens)?;
+            used.iter().try_for_each(|used| {
+                visit.shared.credentials.substitute(used, &url, &mut head.headers, tokens)
+            })?;
         }
 
         let reason = if whole.is_some() { Reason::McpAllowed } else { Reason::RequestAllowed };
@@ -215,8 +225,11 @@ impl Inspection<'_> {
         }
         let mut call = mcp::read(url, &head.headers, &held.0)?;
         // It is no call, so no wildcard was meant to cover it.
-        let names_responses =
-            |rule: &Rule| rule.options.url.as_deref() == Some(url) && rule.mcp_method() == Some(MCP_RESPONSE);
+        let names_responses = |rule: &Rule| {
+            rule.may_allow()
+                && rule.options.url.as_deref() == Some(url)
+                && rule.mcp_method() == Some(MCP_RESPONSE)
+        };
         if call.method == MCP_RESPONSE && !own.clone().any(names_responses) {
             let why = format!("an answer to the server's own request needs `allow mcp {url} {MCP_RESPONSE}`");
             return Err(Refusal::new(Reason::MalformedRequest, why));

@@ -1,9 +1,11 @@
 //! AWS Secrets Manager: `GetSecretValue`, signed with Signature Version 4.
 
+use std::collections::HashMap;
+
 use base64::Engine;
 use ring::hmac;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use time::OffsetDateTime;
 use zeroize::Zeroizing;
 
@@ -27,7 +29,28 @@ struct Answer {
     secret_binary: Option<Secret>,
 }
 
-pub async fn read(stores: &mut Stores, arn: &str) -> Result<Secret, Failure> {
+/// `reference` is `ARN` or `ARN#FIELD`.
+pub async fn read(stores: &mut Stores, reference: &str) -> Result<Secret, Failure> {
+    let (arn, field) = reference.split_once('#').unzip();
+    let whole = read_whole(stores, arn.unwrap_or(reference)).await?;
+    match (serde_json::from_str::<Map<String, Value>>(&whole), field) {
+        (Err(_), None) => Ok(whole),
+        (Err(_), Some(_)) => Err("the secret is not a JSON object, so it has no fields".into()),
+        // The other fields are secrets too, and not this server's.
+        (Ok(_), None) => {
+            Err("the secret is a JSON object; name one of its fields, as in aws-sm:ARN#FIELD".into())
+        }
+        (Ok(fields), Some(field)) => {
+            let mut texts: HashMap<String, Secret> = fields
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, serde_json::from_value(value).ok()?)))
+                .collect();
+            Ok(texts.remove(field).ok_or_else(|| format!("the secret has no text field `{field}`"))?)
+        }
+    }
+}
+
+async fn read_whole(stores: &mut Stores, arn: &str) -> Result<Secret, Failure> {
     let conf = stores.conf()?;
     let own_region = arn.strip_prefix("arn:").and_then(|rest| rest.split(':').nth(2));
     let region = own_region.or(conf.get("aws_region")).ok_or_else(|| conf.missing("aws_region"))?;

@@ -227,6 +227,10 @@ fn an_answer_to_the_server_passes_only_under_a_rule_that_names_it() {
         ))
     };
     assert!(post(&start("*"), &server, JSON, answer).text().contains("/mcp rpc.response"));
+    assert_eq!(
+        post(&start("*\ndeny mcp https://api.test:PORT/mcp rpc.response"), &server, JSON, answer).status(),
+        403
+    );
     let run = start("rpc.response");
     for member in [r#""error":{}"#, r#""params":{}"#, r#""method":"ping""#, r#""Method":"ping""#] {
         assert_eq!(

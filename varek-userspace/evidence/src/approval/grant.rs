@@ -7,7 +7,7 @@ use varek_common::Action;
 use varek_policy::{Layers, Role};
 
 use super::{Asked, Effect};
-use crate::redact::redact_str;
+use crate::redact::{redact_rule, redact_str};
 use crate::{PublicKey, SigningKey, sha256_hex, to_json};
 
 pub const GRANT_FORMAT: u32 = 1;
@@ -34,7 +34,7 @@ pub struct Terms {
     /// The sub-agent that may use it. Without one, only the agent itself may.
     pub subagent: Option<String>,
     pub effect: Effect,
-    /// The resolved object. A path that ends in `/` covers what lies beneath it.
+    /// The resolved object. A path that ends in `/` covers what lies beneath it, and a URL in `?**` any query.
     pub resource: String,
     /// The name by which a program is launched, without its folder, and then its exact arguments.
     pub arguments: Option<Vec<String>>,
@@ -102,14 +102,20 @@ impl Terms {
     /// A grant goes whole into the records of its uses, so it must hold no secret.
     pub fn holds_secret(&self) -> bool {
         let arguments = Vec::from_iter(self.arguments.iter().flatten().map(|text| text.as_bytes().to_vec()));
-        let object = crate::redact_object(self.action(), self.resource.as_bytes());
-        *object != *self.resource.as_bytes()
+        let resource = self.before_any_query().unwrap_or(&self.resource).as_bytes();
+        *crate::redact_object(if self.is_for_url() { Action::Request } else { Action::Open }, resource)
+            != *resource
             || [&self.principal].into_iter().chain(&self.workspace).any(|text| redact_str(text) != *text)
             || crate::redact_argv(&arguments).ne(arguments.iter().map(Vec::as_slice))
     }
 
-    fn action(&self) -> Action {
-        if self.effect == Effect::Request { Action::Request } else { Action::Open }
+    /// For a URL that ends in `?**`, what every object that it covers starts with.
+    fn before_any_query(&self) -> Option<&str> {
+        self.resource.strip_suffix("**").filter(|start| self.is_for_url() && start.ends_with('?'))
+    }
+
+    fn is_for_url(&self) -> bool {
+        matches!(self.effect, Effect::Request | Effect::Mcp)
     }
 
     fn message(&self) -> Vec<u8> {
@@ -130,16 +136,17 @@ impl Terms {
     }
 
     fn names(&self, call: &Asked) -> bool {
-        let (resource, is_folder) = (self.resource.as_bytes(), self.is_for_folder());
+        let start = self.before_any_query().or(self.is_for_folder().then_some(&self.resource));
+        let covers = |object: Vec<u8>| {
+            start.map_or(object == self.resource.as_bytes(), |start| object.starts_with(start.as_bytes()))
+        };
         let same_arguments = |wanted: &Vec<String>| {
             // A program such as git or busybox does something else under another name.
             let name = call.arguments.first().and_then(|zeroth| zeroth.rsplit(|&byte| byte == b'/').next());
             let rest = call.arguments.iter().skip(1).map(Vec::as_slice);
             wanted.iter().map(String::as_bytes).eq(name.into_iter().chain(rest))
         };
-        call.spellings()
-            .any(|object| if is_folder { object.starts_with(resource) } else { object == resource })
-            && self.arguments.as_ref().is_none_or(same_arguments)
+        call.spellings().any(covers) && self.arguments.as_ref().is_none_or(same_arguments)
     }
 
     /// A grant is not passed on: one for a sub-agent serves neither its launcher nor what it launches in turn.
@@ -223,6 +230,6 @@ pub fn policy_digest(file_sha256: &str, layers: &Layers) -> String {
     let own = layers.0.iter().filter(|layer| layer.role == Role::Policy).flat_map(|layer| &layer.rules);
     let written = own.map(|rule| &rule.origin).filter(|origin| origin.line > 0 && !origin.is_built_in());
     // A stream holds them redacted.
-    let lines = [file_sha256.into()].into_iter().chain(written.map(|origin| redact_str(&origin.text)));
+    let lines = [file_sha256.into()].into_iter().chain(written.map(|origin| redact_rule(&origin.text)));
     sha256_hex(Vec::from_iter(lines).join("\n").as_bytes())
 }

@@ -157,10 +157,9 @@ fn check_terms(record: &DecisionRecord, rule: Option<&Rule>) -> Result<(), Strin
     let fits = match (&record.credential, used) {
         (Some(name), Some(used)) => {
             *name == used.name
-                && record
-                    .credential_header
-                    .as_ref()
-                    .is_some_and(|header| header.eq_ignore_ascii_case(&used.header))
+                && record.credential_header.as_ref().is_some_and(|header| {
+                    used.with_stand_ins().any(|it| header.eq_ignore_ascii_case(&it.header))
+                })
         }
         (Some(_), None) => false,
         (None, used) => used.is_none_or(|used| used.optional),

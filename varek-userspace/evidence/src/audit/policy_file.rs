@@ -63,11 +63,13 @@ impl PolicyFile {
     }
 }
 
-/// Loading a policy adds a rule's forms through symbolic links after those that were written.
+/// Loading a policy adds a rule's forms through symbolic links after those that were written, and a profile's key.
 fn is_same(written: &Rule, carried: &Rule) -> bool {
     let head = |rule: &Rule| (rule.origin.line, rule.verb, rule.kind, rule.flags);
+    let mut options = carried.options.clone();
+    options.credential.take_if(|used| used.is_profiles);
     head(written) == head(carried)
-        && written.options == carried.options
+        && written.options == options
         && rules::store_patterns(&carried.patterns).starts_with(&rules::store_patterns(&written.patterns))
         && rules::store_patterns(&carried.argv) == rules::store_patterns(&written.argv)
 }

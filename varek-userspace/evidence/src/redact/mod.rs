@@ -56,6 +56,20 @@ pub(crate) fn redact_str(text: &str) -> Cow<'_, str> {
     }
 }
 
+/// A rule's line. Its options name a credential and a header, and would pass for their values.
+pub(crate) fn redact_rule(text: &str) -> Cow<'_, str> {
+    if !text.contains(" credential=") {
+        return redact_str(text);
+    }
+    let is_option = |word: &str| word.starts_with("credential=") || word.starts_with("header=");
+    let words = Vec::from_iter(text.split(' '));
+    let parts = words.chunk_by(|one, other| is_option(one) == is_option(other)).map(|words| {
+        let text = words.join(" ");
+        if is_option(words[0]) { text } else { redact_str(&text).into_owned() }
+    });
+    Vec::from_iter(parts).join(" ").into()
+}
+
 fn find_plain(text: &[u8], secrets: &mut Vec<Range<usize>>) {
     shapes::find(text, secrets);
     named::find(text, secrets);

@@ -5,8 +5,8 @@ use varek_common::flags::PATH;
 use super::derive::derived_rule;
 use crate::{FlagTest, Kind, Options, Pattern, Rule, Verb};
 
-/// The rule with its neighbours. `unfollowed` are its spellings through links that an agent could have made: those
-/// must not come to a person, nor slip to a later allow.
+/// The rule with its neighbours. `unfollowed` are its spellings through links that an agent could have made, or with
+/// other escapes: those must not come to a person, nor slip to a later allow.
 pub fn accompanied(rule: Rule, unfollowed: Vec<Pattern>) -> impl Iterator<Item = Rule> {
     let options = Options { subject: rule.options.subject.clone(), ..Options::default() };
     // An `O_PATH` open confers nothing and always goes on. Allowing it makes lookups pass, as `fstat` of an approved
@@ -21,7 +21,9 @@ pub fn accompanied(rule: Rule, unfollowed: Vec<Pattern>) -> impl Iterator<Item =
         }
     });
     let refusal = (!unfollowed.is_empty()).then(|| {
-        let text = format!("`{}` leads here through a link that an agent could have made", rule.origin.text);
+        let way =
+            if rule.kind == Kind::Request { "other escapes" } else { "a link that an agent could have made" };
+        let text = format!("`{}` leads here through {way}", rule.origin.text);
         let (flags, argv) = (rule.flags, rule.argv.clone());
         Rule { flags, argv, options, ..derived_rule(Verb::Deny, rule.kind, unfollowed, text) }
     });

@@ -55,7 +55,8 @@ pub fn derive(
         if (rule.verb, rule.kind) == (Verb::Deny, Kind::Request) {
             let mut others = Vec::from_iter(rule.patterns.iter().flat_map(super::escapes::spellings));
             others.retain(|pattern| !rule.patterns.contains(pattern));
-            rule.patterns.append(&mut others);
+            // Some match more than the rule does, and an approval must not reach those.
+            if rule.options.ask { &mut unfollowed } else { &mut rule.patterns }.append(&mut others);
         }
         if rule.may_allow() && names_files(&rule) {
             for start in

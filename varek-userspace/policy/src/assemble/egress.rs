@@ -1,57 +1,11 @@
-//! What names, the proxy and API keys add to a run's layers.
-
-use std::ffi::OsString;
+//! What names and the proxy add to a run's layers.
 
 use super::{Effective, Request, derive};
 use crate::links::Resolver;
-use crate::load::headers::Key;
 use crate::load::lines::Lines;
 use crate::load::{Loader, Site, Source};
 use crate::syntax::{Document, Import};
-use crate::{Error, HostName, Kind, Layer, Network, Proxy, Role, Rule, Settings};
-
-const HTTPS: u16 = 443;
-
-/// Turns each API key that a profile names, and that the caller has, into a credential for its provider alone.
-/// Returns the run's settings. Wherever a placeholder could fail to work, the agent keeps the key itself.
-pub fn hide_keys(request: &Request, loader: &mut Loader, policy: &mut Document) -> Result<Settings, Error> {
-    let mut proxy = policy.declared.proxy();
-    let inspected_all = proxy.as_ref().is_some_and(|proxy| proxy.inspect);
-    let is_given = |name: &String| request.given_variables.contains(&OsString::from(name));
-    let is_set = |name: &String| is_given(name) || request.variables.contains(&OsString::from(name));
-    let may_proxy = !request.dry_run && policy.chosen.network != Some(Network::Shared);
-    for Key { variable, host, header, unless } in std::mem::take(&mut loader.needs.keys) {
-        let (declared, name) = (&policy.declared, variable.to_ascii_lowercase());
-        let is_taken = declared.servers.iter().any(|(_, server)| server.covers(&host))
-            || declared
-                .credentials
-                .iter()
-                .any(|(known, _)| known.name == name || known.variables().contains(&variable));
-        let is_bypassed = proxy
-            .as_ref()
-            .is_some_and(|proxy| !proxy.ports.contains(&HTTPS) || proxy.passthrough.contains(&host));
-        if !may_proxy
-            || !is_set(&variable)
-            || is_given(&variable)
-            || unless.iter().any(is_set)
-            || is_taken
-            || is_bypassed
-        {
-            continue;
-        }
-        let mut text = format!("credential {name} from env:{variable}\n");
-        for target in ["/**", "/**?**"] {
-            text += &format!(
-                "allow request * https://{host}{target} credential={name} header={header} optional\n"
-            );
-        }
-        loader.read_lines("api-keys", Lines { text, ..Lines::default() }, policy)?;
-        let proxy = proxy.get_or_insert_with(|| Proxy { ports: vec![HTTPS], ..Proxy::default() });
-        proxy.inspect = true;
-        proxy.only.extend((!inspected_all).then_some(host));
-    }
-    Ok(Settings { proxy, ..policy.settings() })
-}
+use crate::{Error, HostName, Kind, Layer, Network, Role, Rule};
 
 /// For a policy that says nothing of requests, beneath a ceiling that has them inspected.
 pub fn allow_all_requests(site: &Site, policy: &mut Document) -> Result<(), Error> {

@@ -2,7 +2,8 @@
 
 use varek_common::address::hex_digit;
 
-use crate::{Pattern, Token};
+use crate::syntax::pattern::any_byte;
+use crate::{ByteSet, Pattern, Token};
 
 /// So many characters of a path are spelt both ways. Each doubles the patterns, so later ones get a wider match.
 const MAX_FORKS: usize = 4;
@@ -14,7 +15,10 @@ pub fn spellings(written: &Pattern) -> Vec<Pattern> {
     let (mut all, mut slashes, mut is_query) = (vec![Pattern::default()], 0, false);
     for token in &written.0 {
         let Token::Literal(text) = token else {
-            all.iter_mut().for_each(|pattern| pattern.0.push(token.clone()));
+            match token {
+                Token::Set(set) if slashes >= SLASHES_BEFORE_PATH && !is_query => add_set(&mut all, set),
+                _ => add(&mut all, &Pattern(vec![token.clone()])),
+            }
             continue;
         };
         let mut rest = &text[..];
@@ -24,22 +28,42 @@ pub fn spellings(written: &Pattern) -> Vec<Pattern> {
             let decoded =
                 tail.get(..2).filter(|_| is_path && *first == b'%').and_then(|it| hex::decode(it).ok());
             let byte = decoded.as_ref().map_or(*first, |decoded| decoded[0]);
-            let forms = match is_path && may_stand_either_way(byte) {
-                true if all.len() < 1 << MAX_FORKS => vec![plain(byte), escaped(byte)],
-                true => vec![Pattern(vec![Token::Set([byte, b'%'].into_iter().collect()), Token::Name])],
-                false => vec![if decoded.is_some() { escaped(byte) } else { plain(byte) }],
-            };
-            let count = all.len();
-            if forms.len() > 1 {
-                all.extend_from_within(..);
-            }
-            for (patterns, form) in all.chunks_mut(count).zip(&forms) {
-                patterns.iter_mut().for_each(|pattern| pattern.append(form.clone()));
+            match is_path && may_stand_either_way(byte) {
+                true => fork(&mut all, [plain(byte), escaped(byte)], &[byte]),
+                false => add(&mut all, &if decoded.is_some() { escaped(byte) } else { plain(byte) }),
             }
             rest = &tail[decoded.map_or(0, |_| 2)..];
         }
     }
     all
+}
+
+fn add(patterns: &mut [Pattern], form: &Pattern) {
+    patterns.iter_mut().for_each(|pattern| pattern.append(form.clone()));
+}
+
+/// Any escape stands for the members that have one.
+fn add_set(all: &mut Vec<Pattern>, set: &ByteSet) {
+    let (members, written) =
+        (Vec::from_iter((0..=u8::MAX).filter(|&it| set.contains(it))), Pattern(vec![Token::Set(*set)]));
+    match members.iter().copied().any(may_stand_either_way) {
+        true => {
+            fork(all, [written, Pattern(vec![Token::Literal(b"%".into()), any_byte(), any_byte()])], &members)
+        }
+        false => add(all, &written),
+    }
+}
+
+/// Adds one of `bytes`, in its plain and its escaped form.
+fn fork(all: &mut Vec<Pattern>, [plain, escaped]: [Pattern; 2], bytes: &[u8]) {
+    let count = all.len();
+    if count >= 1 << MAX_FORKS {
+        let start = bytes.iter().copied().chain([b'%']).collect();
+        return add(all, &Pattern(vec![Token::Set(start), Token::Name]));
+    }
+    all.extend_from_within(..);
+    add(&mut all[..count], &plain);
+    add(&mut all[count..], &escaped);
 }
 
 /// [`crate::check_target`] admits only one form of any other byte.

@@ -6,6 +6,7 @@ mod derive;
 mod egress;
 mod escapes;
 mod held;
+mod keys;
 mod keystone;
 mod subjects;
 mod trust;
@@ -53,6 +54,8 @@ pub struct Request {
     pub protect: Vec<PathBuf>,
     /// The caller's variables that are set, by name. A profile's API keys among them become credentials.
     pub variables: Vec<OsString>,
+    /// Those of them that hold a URL, with its `host:port`.
+    pub addresses: Vec<(OsString, String)>,
     /// Those that `--env` names. A key among them is meant to reach the agent as it is.
     pub given_variables: Vec<OsString>,
     /// If given, every policy, ceiling, pack and include comes from here, and no file is read.
@@ -132,7 +135,7 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
     policy.check_coherence()?;
     let mut notices = surprises(&policy.rules);
     subjects::check_policy(request, &site, &policy, &mut notices)?;
-    let mut settings = egress::hide_keys(request, &mut loader, &mut policy)?;
+    let mut settings = keys::hide(request, &mut loader, &mut policy, &mut notices)?;
     let mut derived = derive(&mut policy.rules);
     notices.append(&mut derived.notices);
     let (mut files, mut expectations) = (loader.files, std::mem::take(&mut policy.expectations));

@@ -21,6 +21,9 @@ pub struct Proxy {
     /// If there are any, all other names are passed through. A profile's API key brings this about.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub only: Vec<String>,
+    /// The hosts of a profile's API keys. They always get made-up addresses, which no numeric rule leads past the proxy.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub keyed: Vec<String>,
 }
 
 impl Proxy {
@@ -62,7 +65,7 @@ pub enum Store {
         path: String,
         field: String,
     },
-    /// An ARN.
+    /// An ARN, and perhaps `#FIELD`.
     AwsSm(String),
     /// A variable of the caller's. The agent's variable of that name holds the placeholder.
     Env(String),

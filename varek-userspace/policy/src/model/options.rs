@@ -53,6 +53,18 @@ pub struct CredentialUse {
     /// A request whose header does not hold the placeholder goes on as it is, and is not refused.
     #[serde(default, skip_serializing_if = "is_default")]
     pub optional: bool,
+    /// A profile's API key, which the rule was not written with.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_profiles: bool,
+    /// The caller's further keys for the same provider. Records and plans know them by this one's name.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stand_ins: Vec<Self>,
+}
+
+impl CredentialUse {
+    pub fn with_stand_ins(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(&self.stand_ins)
+    }
 }
 
 pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {

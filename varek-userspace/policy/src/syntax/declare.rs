@@ -58,6 +58,7 @@ impl Declared {
             upstream: self.upstream.clone(),
             passthrough: self.passthrough.iter().map(|(name, _)| name.clone()).collect(),
             only: Vec::new(),
+            keyed: Vec::new(),
         })
     }
 
@@ -218,6 +219,6 @@ fn store(word: &Word) -> Result<Store, Fault> {
         ("env", _) if is_plain(reference, b"_") => Ok(Store::Env(reference.into())),
         _ => Err(word
             .fault("this is not a secret's place")
-            .fix("write file:/PATH, vault:PATH#FIELD, aws-sm:ARN or env:VARIABLE")),
+            .fix("write file:/PATH, vault:PATH#FIELD, aws-sm:ARN[#FIELD] or env:VARIABLE")),
     }
 }

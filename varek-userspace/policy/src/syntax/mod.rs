@@ -7,7 +7,7 @@ pub(crate) mod directive;
 pub(crate) mod host;
 pub(crate) mod lexer;
 mod options;
-mod pattern;
+pub(crate) mod pattern;
 mod rule;
 pub(crate) mod server;
 mod tenants;

@@ -167,7 +167,14 @@ impl Given {
             }
         };
         let optional = self.get(Key::Optional).is_some();
-        Ok(Some(CredentialUse { name: declare::name(word)?, header, scheme, optional }))
+        Ok(Some(CredentialUse {
+            name: declare::name(word)?,
+            header,
+            scheme,
+            optional,
+            is_profiles: false,
+            stand_ins: Vec::new(),
+        }))
     }
 }
 

@@ -232,6 +232,8 @@ fn a_profile_hides_the_key_that_the_caller_has() {
         let policy = host.expect(&plain, "yes connect api.anthropic.com:443");
         assert!(policy.settings.proxy.is_none() && policy.settings.credentials.is_empty());
         assert!(policy.keep_env.contains(&key) && policy.needs_egress());
+        let is_unwanted = !plain.variables.is_empty() && plain.given_variables.is_empty();
+        assert_eq!(policy.notices.concat().contains("gets ANTHROPIC_API_KEY itself"), is_unwanted);
     }
 }
 
@@ -291,8 +293,15 @@ fn a_denied_name_must_be_known_only_ahead_of_a_block_that_could_hold_it() {
 fn a_denied_path_stays_denied_however_it_is_escaped() {
     let host = Host::new();
     let long = "%C3%A9".repeat(600);
-    let denied =
-        ["/%40corp/**", "/v1/*:delete", "/caf%C3%A9", "/a,b,c,d,e,f=g", "/find?a=1", &format!("/{long}")];
+    let denied = [
+        "/%40corp/**",
+        "/v1/*:delete",
+        "/caf%C3%A9",
+        "/a,b,c,d,e,f=g",
+        "/find?a=1",
+        "/[=_]set",
+        &format!("/{long}"),
+    ];
     let denies = denied.map(|path| format!("deny request * https://a.com{path}\n")).concat();
     let allows = "allow request * https://a.com/**\nallow request * https://a.com/**?**";
     let policy = assemble(&host.with_policy(&format!("proxy inspect\n{denies}{allows}"))).unwrap();
@@ -303,11 +312,21 @@ fn a_denied_path_stays_denied_however_it_is_escaped() {
     };
     let refused = format!(
         "/@corp/x /%40corp/x?q /v1/m:delete /v1/m%3Adelete /v1/m%3adelete?q /caf%c3%a9 /caf%C3%a9
-         /a%2cb,c%2Cd,e%2Cf%3dg /a,b,c,d,e,f=g /find?a=1 /{}",
+         /a%2cb,c%2Cd,e%2Cf%3dg /a,b,c,d,e,f=g /find?a=1 /%3Dset /{}",
         long.to_lowercase()
     );
     let allowed = "/corp/x /%24corp/x /v1/m%3Bdelete /caf%c3%a8 /a,b,c,d,e,f /find?a%3D1";
     expect(&Checker::new(policy.enforced), (lines("no", &refused) + &lines("yes", allowed)).trim());
+}
+
+#[test]
+fn an_approval_reaches_only_the_spelling_that_asks() {
+    let rules =
+        "proxy inspect\nask request GET https://a.com/Users(id=1,k=2)\nallow request GET https://a.com/**";
+    let approved = assemble(&Host::new().with_policy(rules)).unwrap().enforced.approved();
+    let lines = "yes request GET https://a.com/Users(id=1,k=2) \n no request GET https://a.com/Users%28id=1,k=2)
+                 no request GET https://a.com/Users(id=1,k=2)AndMore \n yes request GET https://a.com/Users(id=2)";
+    expect(&Checker::new(approved.into()), lines);
 }
 
 #[test]

@@ -49,7 +49,9 @@ pub fn fingerprint(policy: &Effective) -> Vec<String> {
         let text = rule.origin.text.split_whitespace().collect::<Vec<_>>().join(" ");
         format!("{} `{text}`", digest(&(role, anywhere)))
     }));
-    lines.push(format!("{} a setting", digest(&policy.settings)));
+    let settings = serde_json::json!(policy.settings);
+    let settings = settings.as_object().into_iter().flatten();
+    lines.extend(settings.map(|setting| format!("{} the setting of {}", digest(&setting), setting.0)));
     lines.push(format!("{} the text of its file", policy.sha256));
     lines
 }

@@ -44,8 +44,8 @@ impl Denied {
             return Ok(());
         }
         Err(format!(
-            "cannot look up {name}, so a later numeric rule would allow the addresses that `deny host {name}` is to \
-             refuse: {why}; try again, or deny them by number instead"
+            "cannot look up {name}, so a later numeric rule would allow the addresses that its rule is to \
+             stop: {why}; try again, or give them by number instead"
         ))
     }
 }
