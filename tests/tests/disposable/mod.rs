@@ -34,18 +34,21 @@ const OTHER_EDITS: &str = "
 
 /// A site with a store of its own, and the user who works there.
 struct Desk<'a> {
+    /// One that a run started would stay for minutes, and every call in the guest would pay for its hooks.
+    _daemon: Option<Daemon>,
     site: Site,
     user: &'a [&'a str],
 }
 
 impl<'a> Desk<'a> {
     fn new(backend: Backend) -> Self {
-        Self { site: Site::with_own_state(backend), user: &[] }
+        let site = Site::with_own_state(backend);
+        Self { _daemon: (backend == Backend::Bpf).then(|| Daemon::start(&site)), site, user: &[] }
     }
 
     /// A desk of the same user's, who shares this one's daemon.
     fn another(&self) -> Self {
-        let desk = Self { user: self.user, ..Self::new(self.site.backend) };
+        let desk = Self { _daemon: None, site: Site::with_own_state(self.site.backend), user: self.user };
         desk.site.make("$STATE/");
         if self.site.has("$STATE/run") {
             std::os::unix::fs::symlink(self.site.path("$STATE/run"), desk.site.path("$STATE/run")).unwrap();
@@ -97,13 +100,13 @@ impl<'a> Desk<'a> {
 fn as_each_user(test: impl Fn(&Desk)) {
     on_each_backend(|site| {
         let own = Desk::new(site.backend);
-        let _daemon = (site.backend == Backend::Bpf).then(|| Daemon::start(&own.site));
         if !(is_root() && is_brief()) {
             test(&own);
         }
         if is_root() {
             eprintln!("== without root");
-            test(&Desk { user: &AS_NOBODY, ..own }.another());
+            let nobody = Desk { user: &AS_NOBODY, ..own };
+            test(&nobody.another());
         }
     });
 }
