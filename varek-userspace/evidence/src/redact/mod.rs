@@ -58,10 +58,16 @@ pub(crate) fn redact_str(text: &str) -> Cow<'_, str> {
 
 /// A rule's line. Its options name a credential and a header, and would pass for their values.
 pub(crate) fn redact_rule(text: &str) -> Cow<'_, str> {
-    if !text.contains(" credential=") {
+    let is_any = |word: &str, known: &[&str]| known.iter().any(|it| word.eq_ignore_ascii_case(it));
+    let kind = text.split(' ').skip_while(|word| !is_any(word, &["allow", "ask", "deny"])).nth(1);
+    // In any other kind of rule such a word is a part of what is matched.
+    if !text.contains(" credential=") || !kind.is_some_and(|kind| is_any(kind, &["request", "mcp"])) {
         return redact_str(text);
     }
-    let is_option = |word: &str| word.starts_with("credential=") || word.starts_with("header=");
+    let is_option = |word: &str| {
+        let name = word.strip_prefix("credential=").or_else(|| word.strip_prefix("header="));
+        name.is_some_and(|name| redact_str(name) == name)
+    };
     let words = Vec::from_iter(text.split(' '));
     let parts = words.chunk_by(|one, other| is_option(one) == is_option(other)).map(|words| {
         let text = words.join(" ");
@@ -95,4 +101,28 @@ fn without(text: &[u8], mut secrets: Vec<Range<usize>>) -> Cow<'_, [u8]> {
 /// How many leading bytes pass the test.
 fn span(text: &[u8], test: impl Fn(u8) -> bool) -> usize {
     text.iter().take_while(|&&byte| test(byte)).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{MARK, redact_rule};
+
+    #[test]
+    fn only_a_traffic_rules_own_options_are_spared() {
+        let token = format!("ghp_{}", "a1B2".repeat(9));
+        for start in ["allow request GET https://a.com/", "p:3: ask mcp https://a.com/mcp *"] {
+            let rule = format!("{start} credential=api header=Authorization");
+            assert_eq!(redact_rule(&rule), rule);
+            assert_eq!(
+                redact_rule(&format!("{start} credential={token}")),
+                format!("{start} credential={MARK}")
+            );
+        }
+        for start in ["deny exec /bin/tool argv", "deny exec /bin/tool argv allow request"] {
+            assert_eq!(
+                redact_rule(&format!("{start} credential=hunter2")),
+                format!("{start} credential={MARK}")
+            );
+        }
+    }
 }
