@@ -93,7 +93,12 @@ fn every_key_stays_hidden_and_works_beside_other_keys_and_the_users_own_rules() 
         let own = format!(
             "{INSPECT}deny request * https://api.anthropic.com/files/**\nallow request GET https://api.anthropic.com/**"
         );
-        for rules in ["", &own, "use everything"] {
+        let beside_everything = [
+            "deny request * https://api.anthropic.com/files/**",
+            "allow request GET https://api.anthropic.com/models",
+        ]
+        .map(|rule| format!("{INSPECT}{rule}\nuse everything"));
+        for rules in ["", &own, "use everything", &beside_everything[0], &beside_everything[1]] {
             site.write("$SITE/world/web.log", "");
             let rules = format!("deny path $SITE/world/ write\n{rules}");
             let run = world.run(&rules).options(&["--profile", "claude"]).under(&variables);

@@ -1,5 +1,6 @@
 //! Hiding the API keys that a profile names, so that the agent holds placeholders.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 
 use super::Request;
@@ -36,10 +37,18 @@ pub fn hide(
                 .push(format!("the agent gets {} itself, and no placeholder, because {why}", key.variable));
             continue;
         }
-        carry(&key, &name, loader, policy)?;
         let proxy = proxy.get_or_insert_with(|| Proxy { ports: vec![HTTPS], ..Proxy::default() });
         proxy.inspect = true;
-        if !proxy.keyed.contains(&key.host) {
+        let is_hosts_first = !proxy.keyed.contains(&key.host);
+        carry(&key, &name, is_hosts_first, loader, policy)?;
+        notices.extend(keyless_allow(policy, &key.host).map(|Origin { file, line, .. }| {
+            let variable = &key.variable;
+            format!(
+                "the rule at {file}:{line} does not carry {variable}, so its requests go with the placeholder; \
+                 declare `credential NAME from env:{variable}` and name it in that host's rules"
+            )
+        }));
+        if is_hosts_first {
             proxy.only.extend((!inspected_all).then(|| key.host.clone()));
             proxy.keyed.push(key.host);
         }
@@ -79,6 +88,7 @@ fn obstacle(request: &Request, policy: &Document, proxy: Option<&Proxy>, key: &K
 fn carry(
     Key { variable, host, header, .. }: &Key,
     name: &str,
+    is_hosts_first: bool,
     loader: &mut Loader,
     policy: &mut Document,
 ) -> Result<(), Error> {
@@ -93,10 +103,12 @@ fn carry(
     let mut allows = policy.rules.split_off(start);
     let used = allows.iter_mut().filter_map(|rule| rule.options.credential.take()).last();
     let Some(used) = used.map(|used| CredentialUse { is_profiles: true, ..used }) else { return Ok(()) };
-    if !has_rules {
-        // Behind `use everything` they would never be reached.
-        let is_everything = |rule: &Rule| rule.kind == Kind::Request && rule.patterns[0].0 == [Token::Any];
-        let place = policy.rules.iter().position(is_everything).unwrap_or(start);
+    // Ahead of `use everything` they allow nothing new, and what it would have let through gets the key.
+    let is_everything = |rule: &Rule| {
+        rule.kind == Kind::Request && is_agents_allow(rule) && rule.patterns[0].0 == [Token::Any]
+    };
+    let everything = policy.rules.iter().position(is_everything).filter(|_| is_hosts_first);
+    if let Some(place) = everything.or((!has_rules).then_some(start)) {
         policy.rules.splice(place..place, allows);
     }
     let prefix = format!(" https://{host}:{HTTPS}/");
@@ -117,6 +129,15 @@ fn carry(
         }
     }
     Ok(())
+}
+
+/// An allow for the host that was left without the key: a sub-agent's, or one for another port.
+fn keyless_allow<'a>(policy: &'a Document, host: &str) -> Option<&'a Origin> {
+    let keyless = policy.rules.iter().filter(|rule| rule.may_allow() && rule.options.credential.is_none());
+    let lines = HashSet::<_>::from_iter(keyless.map(|rule| (&rule.origin.file, rule.origin.line)));
+    let mut servers = policy.declared.servers.iter();
+    let found = servers.find(|(origin, it)| it.covers(host) && lines.contains(&(&origin.file, origin.line)));
+    found.map(|(origin, _)| origin)
 }
 
 fn is_agents_allow(rule: &Rule) -> bool {

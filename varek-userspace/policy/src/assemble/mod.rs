@@ -135,7 +135,8 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
     policy.check_coherence()?;
     let mut notices = surprises(&policy.rules);
     subjects::check_policy(request, &site, &policy, &mut notices)?;
-    let mut settings = keys::hide(request, &mut loader, &mut policy, &mut notices)?;
+    let mut key_notices = Vec::new();
+    let mut settings = keys::hide(request, &mut loader, &mut policy, &mut key_notices)?;
     let mut derived = derive(&mut policy.rules);
     notices.append(&mut derived.notices);
     let (mut files, mut expectations) = (loader.files, std::mem::take(&mut policy.expectations));
@@ -188,6 +189,8 @@ pub fn assemble(request: &Request) -> Result<Effective, Error> {
         let more = notices.split_off(MAX_NOTICES).len();
         notices.push(format!("and {more} more notices"));
     }
+    // That the agent holds a real key is never among those cut off.
+    notices.splice(..0, key_notices);
     let mut effective = Effective {
         shadow: lenient.is_some().then(|| real.clone()),
         enforced: lenient.unwrap_or(real),

@@ -238,6 +238,35 @@ fn a_profile_hides_the_key_that_the_caller_has() {
 }
 
 #[test]
+fn a_key_that_is_shown_or_left_out_is_always_announced() {
+    let host = Host::new();
+    let notices = |rules: &str, variables: &[&str]| {
+        let request = Request {
+            command: vec!["claude".into()],
+            rules: rules.lines().map(Into::into).collect(),
+            variables: variables.iter().map(Into::into).collect(),
+            ..host.request()
+        };
+        host.expect(&request, "yes connect api.anthropic.com:443").notices.join("\n")
+    };
+    for (rule, is_keyless) in [
+        ("https://api.anthropic.com/**", false),
+        ("https://other.example.com/** for=sub", false),
+        ("https://api.anthropic.com/** for=sub", true),
+        ("https://api.anthropic.com:8443/**", true),
+    ] {
+        let rules = format!(
+            "proxy inspect\nproxy ports 443 8443\nallow exec /opt/sub subagent=sub confined\nallow request POST {rule}"
+        );
+        let said = notices(&rules, &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"]);
+        assert_eq!(said.contains("does not carry ANTHROPIC_API_KEY"), is_keyless, "{rule}: {said}");
+    }
+    let many = String::from_iter((0..12).map(|index| format!("deny path ~/x{index}/*.pem\n")));
+    let said = notices(&many, &["ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"]);
+    assert!(said.contains("more notices") && said.contains("gets ANTHROPIC_API_KEY itself"), "{said}");
+}
+
+#[test]
 fn advice_allows_the_call_and_no_other() {
     for (asked, other) in [
         ("GET https://a.com:443/a*'$(x)", "GET https://a.com:443/ab'$(x)"),
