@@ -321,7 +321,17 @@ fn a_draft_has_each_name_that_was_used_where_they_share_an_address() {
         let rules = names.map(|name| format!("allow host {name}\n")).concat();
         let script = format!("{CURL}get http://{}/hello http://{}/hello", names[1], names[2]);
         let run = world.audited(world.run(&rules).shell(&script));
-        let draft = site.varek(&["policy", "suggest", run.log()]).stdout;
-        assert_eq!(names.map(|name| draft.contains(&format!("allow host {name}:80"))), [false, true, true]);
+        // On a busy machine a lookup is recorded after its connect.
+        let stream = site.read(run.log());
+        let mut lines = Vec::from_iter(stream.split_inclusive('\n'));
+        lines.sort_by_key(|line| line.contains(r#""event":"dns_question""#));
+        site.write("late.jsonl", lines.concat());
+        for stream in [run.log(), &site.expand("$WORK/late.jsonl")] {
+            let draft = site.varek(&["policy", "suggest", stream]).exited(0).stdout;
+            assert_eq!(
+                names.map(|name| draft.contains(&format!("allow host {name}:80"))),
+                [false, true, true]
+            );
+        }
     });
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail, ensure};
+use varek_common::Action;
 use varek_evidence::{DecisionRecord, Event, Ground, Policy, Reader, Reason, Record, display_path};
 use varek_policy::{Draft, Probe, Request, Role, Store, Verdict, assemble};
 use varek_solver::Solver;
@@ -45,7 +46,7 @@ impl Args {
 fn draft(stream: &Path) -> anyhow::Result<String> {
     let mut reader = Reader::open(stream)?;
     let (mut started, mut refused, mut redacted, mut confined) = (None, 0, 0, 0);
-    let (mut looked_up, mut has_own_dns) = (HashSet::new(), false);
+    let (mut looked_up, mut by_name) = (HashSet::new(), HashSet::new());
     while let Some(entry) = reader.read()? {
         match (&entry.record, &mut started) {
             (Record::Event(start), None) if start.name == "run_start" => {
@@ -55,32 +56,34 @@ fn draft(stream: &Path) -> anyhow::Result<String> {
                 let is_answered = question.text("answer") == Some("addresses");
                 looked_up.extend(question.text("name").filter(|_| is_answered).map(String::from));
             }
-            (Record::Decision(record), Some((draft, secrets))) => match record.known_action() {
+            (Record::Decision(record), Some(drafting)) => match record.known_action() {
                 _ if !record.allowed() => refused += 1,
                 _ if record.subject != 0 => confined += 1,
                 _ if needs_no_rule(record) => {}
                 Some(action) if record.redacted && is_marked(action, record.object()) => redacted += 1,
-                Some(action) => {
-                    let objects = objects(record, &looked_up);
-                    for probe in
-                        objects.iter().filter_map(|object| Probe::of_call(action, object, record.flags))
-                    {
-                        has_own_dns |= probe.is_name_lookup();
-                        draft.add(
-                            action,
-                            &probe,
-                            secrets.decide(&probe.question()).verdict == Verdict::Unsatisfied,
-                        );
+                Some(action) => match record.named() {
+                    Some(first) => {
+                        let port = first[record.names[0].len()..].to_vec();
+                        by_name.insert((action, record.flags, record.names.clone(), port));
                     }
-                }
+                    None => drafting.add(action, record.object(), record.flags),
+                },
                 None => {}
             },
             _ => {}
         }
     }
-    let Some((draft, _)) = started else {
+    let Some(mut drafting) = started else {
         bail!("{} is not a stream: it has no `run_start`", display_path(stream))
     };
+    // Names share addresses, so a connect stands for each of its names that the run looked up. That is known only
+    // now, since a lookup may be recorded after its connect.
+    for (action, flags, names, port) in &by_name {
+        let used = Vec::from_iter(names.iter().filter(|name| looked_up.contains(*name)));
+        for name in if used.is_empty() { vec![&names[0]] } else { used } {
+            drafting.add(*action, &[name.as_bytes(), port].concat(), *flags);
+        }
+    }
     for (count, why) in [
         (refused, "were refused"),
         (redacted, "had a secret in their names"),
@@ -90,13 +93,13 @@ fn draft(stream: &Path) -> anyhow::Result<String> {
             crate::say(format_args!("{count} calls {why}, and are left out of the draft"));
         }
     }
-    if has_own_dns {
+    if drafting.has_own_dns {
         crate::say(
             "the run asked a name server itself, so the draft allows any lookup, and addresses in place of names; \
              to draft names, repeat it with `--dry-run --rule 'proxy on'`",
         );
     }
-    Ok(draft.text())
+    Ok(drafting.draft.text())
 }
 
 fn needs_no_rule(record: &DecisionRecord) -> bool {
@@ -104,17 +107,27 @@ fn needs_no_rule(record: &DecisionRecord) -> bool {
     reason.is_some_and(|reason| reason.ground() == Ground::Exempt && reason != Reason::BootstrapExecAllow)
 }
 
-/// Names share addresses, so a connect stands for each of its names that the run has looked up.
-fn objects(record: &DecisionRecord, looked_up: &HashSet<String>) -> Vec<Vec<u8>> {
-    let Some(first) = record.named() else { return vec![record.object().to_vec()] };
-    let port = &first[record.names[0].len()..];
-    let used = record.names.iter().filter(|name| looked_up.contains(*name));
-    let used = Vec::from_iter(used.map(|name| [name.as_bytes(), port].concat()));
-    if used.is_empty() { vec![first] } else { used }
+struct Drafting {
+    draft: Draft,
+    /// The denies that every draft starts with.
+    secrets: Solver,
+    has_own_dns: bool,
 }
 
-/// An empty draft for the run, and the denies that every draft starts with.
-fn begin(start: &Event, policy: &Policy) -> anyhow::Result<(Draft, Solver)> {
+impl Drafting {
+    fn add(&mut self, action: Action, object: &[u8], flags: u32) {
+        let Some(probe) = Probe::of_call(action, object, flags) else { return };
+        self.has_own_dns |= probe.is_name_lookup();
+        self.draft.add(
+            action,
+            &probe,
+            self.secrets.decide(&probe.question()).verdict == Verdict::Unsatisfied,
+        );
+    }
+}
+
+/// An empty draft for the run.
+fn begin(start: &Event, policy: &Policy) -> anyhow::Result<Drafting> {
     ensure!(
         policy.shadow.is_some() || policy.settings.record == varek_policy::Record::All,
         "this run recorded only its refusals; draft from a run with `--dry-run` or `record all`"
@@ -129,5 +142,5 @@ fn begin(start: &Event, policy: &Policy) -> anyhow::Result<(Draft, Solver)> {
     if policy.settings.credentials.iter().any(|credential| !matches!(credential.store, Store::Env(_))) {
         crate::say("the run had credentials, which are left out of the draft");
     }
-    Ok((draft, Solver::new(secrets.enforced)))
+    Ok(Drafting { draft, secrets: Solver::new(secrets.enforced), has_own_dns: false })
 }
