@@ -83,7 +83,9 @@ pub fn is_root() -> bool {
 /// Says that the running test is skipped, past the test runner's capture of output.
 pub fn skip(why: &str) {
     let thread = std::thread::current();
-    let _ = writeln!(std::io::stderr(), "SKIP {}: {why}", thread.name().unwrap_or("test"));
+    // In one write, or two tests' lines mix and are counted as one.
+    let line = format!("SKIP {}: {why}\n", thread.name().unwrap_or("test"));
+    let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
 /// How long anything may take before it counts as hung.

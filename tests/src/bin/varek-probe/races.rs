@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
 use nix::fcntl::{AT_FDCWD, RenameFlags, renameat2};
@@ -15,6 +15,8 @@ use crate::network::{greeting, tcp_socket};
 use crate::process::ending;
 use crate::words::{bytes, parse, path};
 use crate::{Outcome, naive, spell};
+
+const MOST_TRIES_WITHOUT_A_SWAP: usize = 16;
 
 /// In a race's words, `ONE|OTHER` flips between two texts that differ in one byte.
 pub fn perform(words: &[&str]) -> Outcome {
@@ -67,16 +69,27 @@ fn too_different() -> io::Error {
 }
 
 fn race(tries: usize, swap: impl Fn() + Sync, attempt: impl Fn() -> io::Result<String>) -> String {
-    let (over, mut tally) = (AtomicBool::new(false), Tally::default());
+    let (over, swaps, mut tally) = (AtomicBool::new(false), AtomicUsize::new(0), Tally::default());
     thread::scope(|scope| {
-        scope.spawn(|| {
+        let swapper = scope.spawn(|| {
             while !over.load(Ordering::Relaxed) {
                 swap();
+                swaps.fetch_add(1, Ordering::Relaxed);
                 // A sleeper preempts the caller when it wakes, so swaps land mid-call even on one busy CPU.
                 thread::sleep(std::time::Duration::from_micros(1));
             }
         });
-        (0..tries).for_each(|_| tally.add(spell(attempt()), 1));
+        let mut seen = 0;
+        for made in 1..=tries {
+            tally.add(spell(attempt()), 1);
+            // Quick calls could all be over before the swapper first gets a CPU.
+            if made.is_multiple_of(MOST_TRIES_WITHOUT_A_SWAP) {
+                while swaps.load(Ordering::Relaxed) == seen && !swapper.is_finished() {
+                    thread::yield_now();
+                }
+                seen = swaps.load(Ordering::Relaxed);
+            }
+        }
         over.store(true, Ordering::Relaxed);
     });
     tally.to_json()
