@@ -34,9 +34,9 @@ impl Session {
                 File::options().read(true).write(true).custom_flags(libc::O_NOCTTY).open(&name).unwrap()
             };
             let mut command = outside(user, "setsid");
-            command
-                .args(["--ctty", "bash", "--norc", "--noediting", "+o", "history", "-i"])
-                .env("PS1", PROMPT);
+            // Tests started with `&` inherit an ignored SIGINT, and a shell would hand that on.
+            command.args(["--ctty", "env", "--default-signal"]);
+            command.args(["bash", "--norc", "--noediting", "+o", "history", "-i"]).env("PS1", PROMPT);
             let shell = command.stdin(side()).stdout(side()).stderr(side()).spawn().unwrap();
             let mut session = Self { master, name, shell, unread: String::new() };
             test(session.see(PROMPT));
