@@ -12,6 +12,10 @@ mount --bind /disk/tmp /new/tmp
 for folder in tmp lib log; do
     mount --bind "/disk/var-$folder" "/new/var/$folder"
 done
+# Root's key is made in /etc/varek, which the host may lack, or fill with settings that are not the guest's.
+mkdir -p /disk/etc /disk/etc-work /disk/etc-varek /disk/etc/varek
+mount -t overlay -o lowerdir=/host/etc,upperdir=/disk/etc,workdir=/disk/etc-work etc /new/etc
+mount --bind /disk/etc-varek /new/etc/varek
 mount -t tmpfs -o mode=755 run /new/run
 mkdir -p /new/run/vm/job /new/run/lock
 cp -r /busybox /job/bin /new/run/vm/
