@@ -3,7 +3,8 @@
 use std::io::Write;
 use std::process::Stdio;
 
-use varek_tests::{on_each_backend, wait_until};
+use nix::sys::signal::Signal;
+use varek_tests::{count, is_brief, on_each_backend, wait_until};
 
 use super::{ASK_OUT, alone, refusals};
 
@@ -228,6 +229,32 @@ fn a_waiting_call_keeps_its_place_through_signals_and_dies_of_a_fatal_one() {
 }
 
 #[test]
+fn a_waiting_call_is_not_failed_by_signals_that_another_thread_takes() {
+    on_each_backend(|site| {
+        site.make("out/");
+        // Rivals for the CPU, and many threads to look at, let one take a signal while the mediator looks.
+        let runs = Vec::from_iter((0..if is_brief() { 1 } else { 8 }).map(|_| site.run(ASK_OUT)));
+        let mut agents = Vec::from_iter(runs.iter().map(|run| run.agent()));
+        let pester = "gap=$(seq 400); while kill -URG $0; do for i in $gap; do :; done; done";
+        for agent in &mut agents {
+            agent.expect("idle-threads 50\nbegin write out/new x");
+            agent.expect(&format!("begin sh timeout {} sh -c '{pester}' $PPID", count(2, 20)));
+        }
+        for (run, mut agent) in runs.iter().zip(agents) {
+            agent.expect("outcome -> ok 124");
+            site.answer(run, &["approve"]);
+            agent.expect("outcome");
+
+            // A signal that falls to the waiting thread does reach it.
+            agent.tell("write out/never x");
+            site.wait_for_ask(run);
+            agent.signal(Signal::SIGTERM);
+            assert_eq!(refusals(site, &agent.close(), "out/never"), ["approval_abandoned"]);
+        }
+    });
+}
+
+#[test]
 fn a_flood_of_asks_is_cut_off_and_a_reload_or_revocation_settles_those_that_wait() {
     on_each_backend(|site| {
         site.make("out/a= file=text");
@@ -256,7 +283,7 @@ fn a_flood_of_asks_is_cut_off_and_a_reload_or_revocation_settles_those_that_wait
 fn neither_a_stopped_run_nor_a_full_pipe_hides_a_waiting_call() {
     alone(|site| {
         let stopped = site.agent("");
-        stopped.signal(nix::sys::signal::Signal::SIGSTOP);
+        stopped.signal(Signal::SIGSTOP);
         let run = site.run(ASK_OUT).with_summary();
         let script = "head -c 1000000 /dev/zero >&2 & sleep 0.2; mv free out/new; kill $!";
         site.make("free=");
@@ -265,7 +292,7 @@ fn neither_a_stopped_run_nor_a_full_pipe_hides_a_waiting_call() {
             std::fs::read_to_string(&run.log).is_ok_and(|log| log.contains("approval_asked"))
         });
         site.varek(&["pending"]).exited(0).said("out/new").said("it may be stopped");
-        stopped.signal(nix::sys::signal::Signal::SIGCONT);
+        stopped.signal(Signal::SIGCONT);
         site.answer(&run, &["approve"]);
         wait_until("it goes through", || site.has("out/new"));
         std::io::copy(&mut warden.stderr.take().unwrap(), &mut std::io::sink()).unwrap();

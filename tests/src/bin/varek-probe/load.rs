@@ -40,6 +40,9 @@ pub fn perform(words: &[&str]) -> Outcome {
             only.set(sched_getcpu()?)?;
             done(sched_setaffinity(Pid::from_raw(0), &only)?)
         }
+        ["idle-threads", count] => {
+            done(Vec::from_iter((0..parse(count)?).map(|_: usize| thread::spawn(thread::park))))
+        }
         ["begin", ref operation @ ..] => {
             let line = operation.join(" ");
             let thread = thread::spawn(move || answer(&line.split(' ').collect::<Vec<_>>()));
