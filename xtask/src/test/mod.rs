@@ -23,6 +23,10 @@ const INSTALLED_BY_CI: [(&str, &str); 3] = [
     ("VAREK_TEST_KUBERNETES", "conda/bin"),
     ("VAREK_TEST_NRI_CONTAINERD", "containerd/usr/bin"),
 ];
+/// When both guests run at small counts, each leaves these slow modules to the other. The first guest also has the
+/// cases to run, and leaves `notify` to the second and to this host.
+const LEFT_TO_THE_OTHER: [&[&str]; 2] =
+    [&["advice::", "disposable::", "egress::", "farm::"], &["identity::", "metrics::", "plans::"]];
 const NOBODY: u32 = 65534;
 const EMULATION_SLOWDOWN: &str = "20";
 const FULL_TIMEOUT_S: u64 = 4 * 3600;
@@ -175,7 +179,7 @@ impl Args {
             let copy = copy(&executable.path)?;
             tests.extend(executable.is_test.then_some(copy));
         }
-        let mut suite = command(&suites::command(tests, &self.filter)?);
+        let mut suite = command(&suites::command(tests, &self.filter, &[])?);
         suite.uid(NOBODY).gid(NOBODY).current_dir(&home).env_clear().envs(self.env(&copy(varek)?, "notify"));
         suite.env("HOME", home.path()).env("PATH", "/usr/local/bin:/usr/bin:/bin").env("LANG", "C.UTF-8");
         Ok(Stage::new("host, no root").run(suite))
@@ -219,15 +223,14 @@ impl Args {
             let wanted = built.iter().filter(|it| it.belongs_to(BEHAVIOUR) || it.belongs_to(VM_ONLY));
             wanted.filter(|it| it.is_test == of_tests).map(|it| it.path.clone()).collect::<Vec<_>>()
         };
-        let suite = suites::command(paths(true), &self.filter)?;
 
         let mut cases = self.cases(varek, "bpf");
         let mut guests = Vec::new();
-        let is_alone = machines.len() == 1;
-        for machine in machines {
-            // The guest that has the cases to run leaves `notify` to the other and to this host.
-            let is_busy = cases.is_some() && !self.full && !is_alone;
-            let mut env = self.env(varek, if is_busy { "bpf" } else { "bpf,notify" });
+        let shares_work = machines.len() > 1 && !self.full && self.filter.is_empty();
+        for (index, machine) in machines.into_iter().enumerate() {
+            let left_out = if shares_work { LEFT_TO_THE_OTHER[index] } else { &[] };
+            let suite = suites::command(paths(true), &self.filter, left_out)?;
+            let mut env = self.env(varek, if shares_work && cases.is_some() { "bpf" } else { "bpf,notify" });
             env.push(("VAREK_DEBUG_OBJECT".into(), debug_object.clone().into()));
             env.push(("CASE_TIMEOUT_SCALE".into(), EMULATION_SLOWDOWN.into()));
             let command = cases.take().map_or_else(|| suite.clone(), |cases| one_then_other(&suite, &cases));

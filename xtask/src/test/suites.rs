@@ -13,8 +13,8 @@ pub const BEHAVIOUR: &str = "tests";
 pub const VM_ONLY: &str = "vm-tests";
 
 /// Runs each executable, with the filter, whatever became of those before it.
-const RUN_ALL: &str = r#"filter=$1 status=0; shift
-for suite; do echo "Running $suite"; "$suite" "$filter" 2>&1 || status=1; done; exit $status"#;
+const RUN_ALL: &str = r#"filter=$1 options=$2 status=0; shift 2
+for suite; do echo "Running $suite $options"; "$suite" "$filter" $options 2>&1 || status=1; done; exit $status"#;
 
 pub struct Executable {
     pub path: PathBuf,
@@ -48,9 +48,14 @@ impl Executable {
     }
 }
 
-/// A command line that runs all of `tests`.
-pub fn command(tests: impl IntoIterator<Item = PathBuf>, filter: &str) -> Result<Vec<OsString>> {
+/// A command line that runs all of `tests`, but for those whose names contain a word of `left_out`.
+pub fn command(
+    tests: impl IntoIterator<Item = PathBuf>,
+    filter: &str,
+    left_out: &[&str],
+) -> Result<Vec<OsString>> {
     let mut tests = tests.into_iter().map(OsString::from).peekable();
     ensure!(tests.peek().is_some(), "cargo built no test executables");
-    Ok(["sh", "-c", RUN_ALL, "sh", filter].into_iter().map(OsString::from).chain(tests).collect())
+    let options = Vec::from_iter(left_out.iter().map(|word| format!("--skip {word}"))).join(" ");
+    Ok(["sh", "-c", RUN_ALL, "sh", filter, &options].into_iter().map(OsString::from).chain(tests).collect())
 }
