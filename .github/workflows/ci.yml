@@ -61,7 +61,7 @@ jobs:
       - uses: ./.github/actions/prepare
       - run: >-
           apt-get install -qq --no-install-recommends
-          debootstrap gcc-aarch64-linux-gnu genisoimage libc6-dev-arm64-cross lintian rpm
+          debootstrap gcc-aarch64-linux-gnu genisoimage libc6-dev-arm64-cross lintian
       - run: cargo xtask check-arm64
       - run: cargo xtask dist --verify
       - uses: actions/upload-artifact@v4

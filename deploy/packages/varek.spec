@@ -51,5 +51,7 @@ fi
 %doc /usr/share/man/man1/*
 %dir /usr/share/doc/varek
 %doc /usr/share/doc/varek/*.md
+%doc /usr/share/doc/varek/deploy
 %doc /usr/share/doc/varek/docs
+%doc /usr/share/doc/varek/policies
 %license /usr/share/doc/varek/copyright

@@ -99,3 +99,35 @@ fn files(folder: &Path) -> Result<Vec<String>> {
     files.sort();
     Ok(files)
 }
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn the_rpm_holds_every_file_of_the_tree() -> Result<()> {
+        if tools::find("rpmbuild").is_none() {
+            return Ok(std::io::Write::write_all(
+                &mut std::io::stderr(),
+                b"SKIP rpmbuild is not installed\n",
+            )?);
+        }
+        let out = workspace::scratch("rpm")?;
+        // Stands in for the binary, which takes minutes to build and compress.
+        let binary = out.path().join("varek");
+        tools::write_executable(
+            &binary,
+            "#!/bin/sh\n[ $1 != man ] || { mkdir -p $3; echo page >$3/varek.1; }\n",
+        )?;
+        let release = Release { maintainer: "VAREK".into(), seconds: "1".into(), date: String::new() };
+        let rpm = release.rpm(&binary, "MIT", out.path())?;
+
+        let listed = Command::new("rpm").args(["--query", "--list", "--package"]).arg(rpm).read()?;
+        for file in files(&Tree::new(&binary, "/usr", "site-functions", "MIT")?.root())? {
+            assert!(listed.lines().any(|line| line[1..] == file), "{file} is not in\n{listed}");
+        }
+        Ok(())
+    }
+}
